@@ -1,0 +1,1 @@
+"""Turns foreign models into posteriors."""

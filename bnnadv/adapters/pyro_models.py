@@ -1,0 +1,201 @@
+"""`from_pyro`: a Pyro model with a guide or MCMC samples as a posterior.
+
+Drawing the latents is kept apart from evaluating an input under them, so input gradients are real. Pyro's
+parameter store is global and keyed by name; both steps run in a private copy, and leave the user's alone.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bnnadv import files
+from bnnadv.adapters.modules import check_logits, probe_like, shape_error
+from bnnadv.adapters.snapshot import Normalise, Output, pick_logits
+from bnnadv.draws import Draws, derive, global_seed
+from bnnadv.posterior import Features, Posterior, autograd_on
+from bnnadv.schedule import Profile
+
+Latents = dict[str, Tensor]
+
+
+def from_pyro(
+    model: Callable[..., Any],
+    guide: Callable[..., Any] | Mapping[str, Tensor],
+    *,
+    mean: Any = None,
+    std: Any = None,
+    bounds: Any = (0, 1),
+    output: Output = None,
+) -> Posterior:
+    """The posterior of ``model``, given a trained ``guide`` or the dict from ``MCMC.get_samples()``.
+
+    Both are called as ``f(x)``, without labels. The logits are those of the model's Categorical or Bernoulli
+    likelihood, or else its return value; ``output`` may name a ``pyro.deterministic`` site instead.
+    """
+    if not callable(model) or not (callable(guide) or isinstance(guide, Mapping)):
+        raise TypeError("expected a Pyro model, and a guide or a dict of MCMC samples")
+    if getattr(guide, "prototype_trace", True) is None:
+        raise ValueError("this autoguide has never run; train it, or call guide(x, y) once before loading it")
+    with torch.inference_mode(False):
+        return PyroPosterior(model, guide, Normalise(mean, std), bounds, output)
+
+
+def _is_latent(site: dict[str, Any]) -> bool:
+    from pyro.poutine.util import site_is_subsample
+
+    sampled = site["type"] == "sample" and not site["is_observed"] and not site_is_subsample(site)
+    return sampled and not site["infer"].get("is_auxiliary")
+
+
+def _likelihood(site: dict[str, Any]) -> Tensor | None:
+    """The logits of a site's Categorical or Bernoulli distribution."""
+    distribution: Any = site.get("fn")
+    while hasattr(distribution, "base_dist"):
+        distribution = distribution.base_dist
+    distribution = getattr(distribution, "_categorical", distribution)  # inside a OneHotCategorical
+    if not isinstance(distribution, torch.distributions.Categorical | torch.distributions.Bernoulli):
+        return None
+    if distribution._param is not distribution.logits:
+        raise ValueError(f"site {site['name']!r} is given probabilities, which saturate; give it logits= instead")
+    return distribution.logits
+
+
+def _private_store(owners: list[Any]) -> dict[str, Any]:
+    """A copy of the parameter store, less what modules hold themselves: the store may have another's by now."""
+    import pyro
+
+    state = pyro.get_param_store().get_state()
+    owned = {
+        name.removesuffix("_unconstrained")
+        for owner in owners
+        if isinstance(owner, pyro.nn.PyroModule)
+        for name, _ in owner.named_parameters(prefix=owner._pyro_name)
+    }
+    kept = [name for name in state["params"] if name not in owned]
+    return {
+        "params": {name: copy.deepcopy(state["params"][name]) for name in kept},
+        "constraints": {name: state["constraints"][name] for name in kept},
+    }
+
+
+class PyroPosterior(Posterior):
+    def __init__(self, model: Any, guide: Any, normalise: Normalise, bounds: Any, output: Output) -> None:
+        super().__init__(bounds)
+        self.normalise, self.output = normalise, output
+        self.samples: Latents | None = None
+        if isinstance(guide, Mapping):
+            self.samples = {name: torch.as_tensor(value).detach().clone() for name, value in guide.items()}
+            lengths = {name: len(value) if value.ndim else 0 for name, value in self.samples.items()}
+            if len(set(lengths.values())) != 1 or 0 in lengths.values():
+                raise ValueError(f"every site needs the same, positive number of MCMC samples, got {lengths}")
+        self._user = model, guide  # in a tuple, so that they are not submodules, which `.to()` would change
+        self._store = _private_store([model, guide])
+        self._asked: tuple[Tensor, ...] = ()  # the guide's arguments
+        like = next((t for t in self._tensors() if t.is_floating_point()), self.anchor)
+        self.to(like)
+
+    def _tensors(self) -> list[Tensor]:
+        modules = [t for part in self._user if isinstance(part, nn.Module) for t in part.parameters()]
+        return [*(self.samples or {}).values(), *modules]
+
+    def fingerprint(self) -> str:
+        stored = [t for _, t in sorted(self._store["params"].items())] if self.samples is None else []
+        return files.digest([*self._tensors(), *stored], super().fingerprint())
+
+    @contextmanager
+    def _apart(self, seed: int) -> Iterator[None]:
+        """Away from the user's parameter store, effect handlers, random numbers and batch statistics."""
+        import pyro
+
+        modes = {m: m.training for part in self._user if isinstance(part, nn.Module) for m in part.modules()}
+        state = {key: dict(value) for key, value in self._store.items()}
+        with (
+            pyro.get_param_store().scope(state),
+            pyro.poutine.block(),
+            pyro.poutine.mask(mask=False),
+            global_seed(seed, self.anchor.device),
+        ):
+            try:
+                for module in modes:
+                    module.training = False
+                yield
+            finally:
+                for module, mode in modes.items():
+                    module.training = mode
+
+    def _from_guide(self, seed: int, arguments: tuple[Tensor, ...]) -> Latents:
+        import pyro
+
+        with torch.inference_mode(False), torch.no_grad(), self._apart(seed):
+            sites = pyro.poutine.trace(self._user[1]).get_trace(*arguments).nodes
+            return {n: s["value"].detach() for n, s in sites.items() if _is_latent(s) and _likelihood(s) is None}
+
+    def _latents(self, draws: Draws) -> list[Latents]:
+        if self.samples is None:
+            return [self._from_guide(derive(draws.stream.seed, "guide", n), self._asked) for n in draws.numbers]
+        members = draws.members(self._size() or 1)
+        return [{name: values[index] for name, values in self.samples.items()} for index, _ in members]
+
+    def _size(self) -> int | None:
+        return len(next(iter(self.samples.values()))) if self.samples else None
+
+    def _sites(self, x: Tensor, latents: Latents) -> dict[str, Any]:
+        import pyro
+
+        data = {name: value.to(x) if value.is_floating_point() else value for name, value in latents.items()}
+        with self._apart(0):
+            return pyro.poutine.trace(pyro.poutine.condition(self._user[0], data=data)).get_trace(x).nodes
+
+    def _logits(self, sites: dict[str, Any]) -> Tensor:
+        if isinstance(self.output, str) and self.output in sites:
+            named = _likelihood(sites[self.output])
+            return pick_logits(sites[self.output]["value"] if named is None else named, None)
+        likelihoods = [logits for site in sites.values() if (logits := _likelihood(site)) is not None]
+        if self.output is None and likelihoods:
+            return pick_logits(likelihoods[-1], None)
+        return pick_logits(sites["_RETURN"]["value"], self.output)
+
+    def survey(self, x: Tensor) -> Profile:
+        probe = self.normalise(probe_like(x, self.bounds))
+        try:
+            latents = self._survey_guide(probe) if self.samples is None else {n: v[0] for n, v in self.samples.items()}
+            with autograd_on():
+                sites = self._sites(probe.requires_grad_(), latents)
+                logits = self._logits(sites)
+        except RuntimeError as error:
+            raise shape_error(x, RuntimeError(f"{error} (a plate must take its size from x)")) from error
+        loose = [name for name, site in sites.items() if _is_latent(site) and _likelihood(site) is None]
+        if loose:
+            raise ValueError(f"the guide or samples lack the sites {loose}, which would be drawn from their prior")
+        plates = [site["fn"] for site in sites.values() if hasattr(site.get("fn"), "subsample_size")]
+        if any(plate.subsample_size not in (None, plate.size) for plate in plates):
+            raise ValueError("the model subsamples a plate, so it would skip inputs; drop subsample_size")
+        check_logits(logits, probe)
+        noise = sum(value.numel() for value in latents.values())
+        head = x[0].numel() + 8 * sum(len(v) for v in latents.values() if v.ndim) * (1 if x.ndim == 2 else 32)
+        return Profile(logits.shape[1], x[0].numel(), head, noise, self._size(), centre=False)
+
+    def _survey_guide(self, probe: Tensor) -> Latents:
+        from pyro.poutine.guide import GuideMessenger
+
+        # Messenger guides run the model again, and would take missing labels for a latent.
+        labelled = isinstance(self._user[1], GuideMessenger)
+        asks = [(x, x.new_zeros(len(x)).long()) if labelled else (x,) for x in (probe.detach(), probe.detach()[1:])]
+        first, second = (self._from_guide(0, arguments) for arguments in asks)
+        if varying := [name for name in first if not torch.equal(first[name], second[name])]:
+            raise ValueError(f"the guide's sites {varying} depend on the inputs; only global latents are supported")
+        self._asked = asks[0]
+        return first
+
+    def stem(self, x: Tensor) -> Features:
+        return (self.normalise(x),)
+
+    def head(self, features: Features, draws: Draws) -> Tensor:
+        (x,) = features
+        batch = x.expand(2, *x.shape[1:]) if len(x) == 1 else x  # a `squeeze()` in the model would eat one row
+        latents = draws.once("latents", lambda: self._latents(draws))
+        return torch.stack([self._logits(self._sites(batch, draw))[: len(x)] for draw in latents])

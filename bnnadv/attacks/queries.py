@@ -1,0 +1,127 @@
+"""An attacker's access to a posterior: gradients and measurements on numbered draws."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from bnnadv.attacks.norms import per_input
+from bnnadv.attacks.objectives import Measure, Objective
+from bnnadv.draws import Stream
+from bnnadv.posterior import Centre, Features, Posterior, Sampler, autograd_on
+from bnnadv.prediction import Prediction, predictions
+
+NEGLIGIBLE = -40.0  # a draw this far below the largest log weight is dropped, which avoids denormal numbers
+JUDGE_DRAWS = 100  # what a fresh prediction uses
+SAFETY = 2.5  # standard errors by which an assured measure is lowered
+GROUPS = 10
+
+
+@dataclass
+class Queries:
+    """Each query takes the seed's next ``draws`` draws, or if ``fixed``, always its first."""
+
+    model: Posterior
+    seed: int
+    draws: int
+    fixed: bool = False
+    judge_draws: int = JUDGE_DRAWS  # the draws of the prediction that will judge the attack
+    _used: int = 0
+    _stream: Stream = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._stream = Stream(self.seed)
+
+    def _next(self, x: Tensor) -> range:
+        numbers = range(self._used, self._used + self.model.profile(x).needed(self.draws))
+        self._used = 0 if self.fixed else numbers.stop
+        return numbers
+
+    def exact(self, x: Tensor) -> bool:
+        """Whether a query is free of Monte Carlo error."""
+        profile = self.model.profile(x)
+        return not profile.random or (profile.size is not None and profile.size <= min(self.draws, self.judge_draws))
+
+    def measure(self, x: Tensor, y: Tensor, measure: Measure, centre: bool = False) -> Tensor:
+        """``measure`` for each input, without gradients."""
+        chunks = predictions(self.model, x, self._next(x), self._stream, centre)
+        return torch.cat([measure(prediction, y[rows]) for rows, prediction in chunks])
+
+    def with_error(self, x: Tensor, y: Tensor, measure: Measure, centre: bool = False) -> tuple[Tensor, Tensor]:
+        """``measure``, and how much lower a fresh prediction may find it, by a jackknife over the draws."""
+
+        def both(prediction: Prediction, labels: Tensor) -> Tensor:
+            value, draws = measure(prediction, labels), len(prediction.logits)
+            if self.exact(x) or draws < 2:
+                return torch.stack([value, torch.zeros_like(value)], 1)
+            groups = min(GROUPS, draws)
+            group = torch.arange(draws, device=x.device) % groups
+            others = [prediction.under(group != g) for g in range(groups)]
+            variance = torch.stack([measure(p, labels) for p in others]).var(0, correction=0) * (groups - 1)
+            return torch.stack([value, SAFETY * (variance * (1 + draws / self.judge_draws)).sqrt()], 1)
+
+        value, error = self.measure(x, y, both, centre).unbind(1)
+        return value, error
+
+    def slope(self, x: Tensor, y: Tensor, objective: Objective, measure: Measure) -> tuple[Tensor, Tensor]:
+        """The gradient of ``objective`` for each input, and ``measure`` on the same draws.
+
+        A streamed objective's gradient is right up to a positive factor for each input.
+        """
+        sampler = Sampler.of(self.model, x, self._next(x), self._stream, gradient=True)
+        gradient, measured = torch.empty_like(x), []
+        for rows in sampler.plan.chunks:
+            with autograd_on():
+                chunk, labels = x[rows].detach().clone().requires_grad_(), y[rows].clone()
+                features = self.model.stem(chunk)
+                differentiate = _streamed if objective.log_weight else _whole
+                gradient[rows], prediction = differentiate(sampler, chunk, features, labels, objective)
+            measured.append(measure(prediction, labels))
+        return gradient, torch.cat(measured)
+
+
+def _gradients(outputs: Features, inputs: Features, seeds: Features) -> Features:
+    """Like ``autograd.grad``, but what does not depend on an input has gradient zero."""
+    live = [(output, seed) for output, seed in zip(outputs, seeds, strict=True) if output.requires_grad]
+    if not live:
+        return tuple(torch.zeros_like(t) for t in inputs)
+    return torch.autograd.grad([o for o, _ in live], inputs, [s for _, s in live], materialize_grads=True)
+
+
+def _whole(
+    sampler: Sampler, x: Tensor, features: Features, y: Tensor, objective: Objective
+) -> tuple[Tensor, Prediction]:
+    logits, model = sampler.logits(features), sampler.model
+    centre = model.centre(features) if objective.centre and model.profile(x).centre else None
+    value = objective.value(Prediction(logits, centre, x), y)
+    (gradient,) = _gradients((value,), (x,), (torch.ones_like(value),))
+    return gradient, Prediction(logits.detach(), centre and Centre(*(part.detach() for part in centre)), x.detach())
+
+
+def _streamed(
+    sampler: Sampler, x: Tensor, features: Features, y: Tensor, objective: Objective
+) -> tuple[Tensor, Prediction]:
+    """Sum the weighted gradients at the features, block by block, then go back through the stem once."""
+    assert objective.log_weight is not None
+    leaves = tuple(f.detach().requires_grad_(f.requires_grad) for f in features)
+    live = tuple(leaf for leaf in leaves if leaf.requires_grad)
+    sums: Features = ()
+    peak, logits = x.new_full((len(x),), -math.inf), []
+    for numbers in sampler.plan.blocks:
+        block = sampler.block(numbers, *leaves)
+        logits.append(block.detach())
+        terms = objective.value(Prediction(block), y)
+        log_weight = objective.log_weight(terms.detach())
+        earlier, peak = peak, torch.maximum(peak, log_weight.amax(0))
+        gradients = _gradients((terms,), live, (_weight(log_weight - peak),))
+        if sums:
+            kept = _weight(earlier - peak)
+            gradients = tuple(torch.addcmul(g, s, per_input(kept, s)) for g, s in zip(gradients, sums, strict=True))
+        sums = gradients
+    (gradient,) = _gradients(tuple(f for f in features if f.requires_grad), (x,), sums)
+    return gradient, Prediction(torch.cat(logits))
+
+
+def _weight(log_weight: Tensor) -> Tensor:
+    return log_weight.masked_fill(log_weight < NEGLIGIBLE, -math.inf).exp()

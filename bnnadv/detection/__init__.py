@@ -1,0 +1,1 @@
+"""Scores, thresholds, and the statistics of detection and calibration."""

@@ -1,0 +1,145 @@
+"""The Variational Matrix Gaussian (Louizos and Welling 2016), conditioned on learned pseudo-data."""
+
+import copy
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from bnnadv.draws import Draws
+from bnnadv.models.network import Architecture, Network
+from bnnadv.posterior import Centre, Features, Posterior
+from bnnadv.schedule import Profile
+
+PSEUDO_NOISE = 0.01  # the relative noise on the pseudo-data: the cap at which the authors' learned scales settle
+DAMPING = 1e-6
+
+
+class Conditioning(NamedTuple):
+    """With ``K = A U A' = L L'`` for pseudo inputs ``A`` and outputs ``B``; draws come first."""
+
+    projection: Tensor  # L^-1 A U: (draws, pseudo, inputs + 1)
+    residual: Tensor  # L^-1 (B - A M): (draws, pseudo, outputs)
+
+
+class Layer(nn.Module):
+    """Weights ``MN(M, diag u, diag v)``, with ``u = exp(2 row_scale)`` and ``v = exp(2 column_scale)``."""
+
+    def __init__(self, inputs: int, outputs: int, pseudo: int) -> None:
+        super().__init__()
+        pseudo = max(1, min(pseudo, inputs // 2))  # as many pairs as inputs would leave no variance
+        mean = torch.randn(inputs + 1, outputs) * math.sqrt(4 / (inputs + outputs))
+        row_scale = torch.randn(inputs + 1) * 0.01
+        mean[-1], row_scale[-1] = 0, -4
+        self.mean, self.row_scale = nn.Parameter(mean), nn.Parameter(row_scale)
+        self.column_scale = nn.Parameter(torch.randn(outputs) * 0.01)
+        self.pseudo_in = nn.Parameter(torch.empty(pseudo, inputs + 1).uniform_(-0.01, 0.01))
+        self.pseudo_out = nn.Parameter(torch.empty(pseudo, outputs).uniform_(-0.01, 0.01))
+
+    def divergence(self) -> Tensor:
+        """KL from the prior ``MN(0, I, I)``."""
+        rows, columns = self.mean.shape
+        trace = (2 * self.row_scale).exp().sum() * (2 * self.column_scale).exp().sum()
+        log_det = 2 * (columns * self.row_scale.sum() + rows * self.column_scale.sum())
+        return (trace + self.mean.square().sum() - rows * columns - log_det) / 2
+
+    def condition(self, noise_in: Tensor, noise_out: Tensor) -> Conditioning:
+        """Condition on pseudo-data perturbed by standard normal noise ``(draws, *shape)``."""
+        a = self.pseudo_in * (1 + PSEUDO_NOISE * noise_in) / math.sqrt(len(self.mean))
+        b = self.pseudo_out * (1 + PSEUDO_NOISE * noise_out)
+        weighted = a * (2 * self.row_scale).exp()
+        eye = torch.eye(a.shape[1], dtype=torch.float64, device=a.device)
+        factor = torch.linalg.cholesky(weighted.double() @ a.double().mT + DAMPING * eye)
+        inverse = torch.linalg.solve_triangular(factor, eye, upper=False).to(a.dtype)
+        return Conditioning(inverse @ weighted, inverse @ (b - a @ self.mean))
+
+    def prior(self, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The scaled input ``X``, and ``X M`` and ``X^2 u``: the moments before conditioning."""
+        x = F.pad(h, (0, 1), value=1.0) / math.sqrt(len(self.mean))
+        return x, x @ self.mean, x.square() @ (2 * self.row_scale).exp()
+
+    def output(self, prior: tuple[Tensor, ...], given: Conditioning, noise: Tensor | None) -> Tensor:
+        """Outputs ``(draws, inputs, outputs)`` under standard normal ``noise``, or their mean without it."""
+        x, mean, variance = prior
+        whitened = x @ given.projection.mT
+        mean = torch.baddbmm(mean, whitened, given.residual)
+        if noise is None:
+            return mean
+        std = (variance - whitened.square().sum(-1)).clamp_min(1e-12).sqrt()
+        return mean.addcmul_(std[..., None], noise * self.column_scale.exp())
+
+
+class VMG(Network):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        self.stack = nn.ModuleList(Layer(*size, architecture.pseudo) for size in architecture.dense_sizes())
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for layer in self.stack if isinstance(layer, Layer)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.normalise(x).flatten(1)
+        for depth, layer in enumerate(self.layers):
+            given = layer.condition(*(torch.randn_like(p)[None] for p in (layer.pseudo_in, layer.pseudo_out)))
+            noise = torch.randn(len(h), len(layer.column_scale), dtype=h.dtype, device=h.device)
+            h = layer.output(layer.prior(h.relu() if depth else h), given, noise)[0]
+        return h
+
+    def divergence(self) -> Tensor:
+        return torch.stack([layer.divergence() for layer in self.layers]).sum()
+
+    def sampled(self) -> Posterior:
+        return _Conditioned(copy.deepcopy(self).requires_grad_(False))
+
+
+class _Conditioned(Posterior):
+    """The stem is the first layer's moments before conditioning; each draw perturbs the pseudo-data."""
+
+    def __init__(self, network: VMG) -> None:
+        super().__init__(network.architecture.bounds)
+        self.network = network
+        self.to(network.mean)
+
+    def survey(self, x: Tensor) -> Profile:
+        layers, architecture = self.network.layers, self.network.architecture
+        self._noise_free = [
+            layer.condition(*(torch.zeros_like(p)[None] for p in (layer.pseudo_in, layer.pseudo_out)))
+            for layer in layers
+        ]
+        return Profile(
+            architecture.classes,
+            stem=4 * x[0].numel() + layers[0].mean.shape[1],
+            head=6 * sum(architecture.hidden) + 4 * architecture.classes,
+            noise=sum(layer.pseudo_in.numel() + layer.pseudo_out.numel() for layer in layers),
+        )
+
+    def stem(self, x: Tensor) -> Features:
+        return self.network.layers[0].prior(self.network.normalise(x).flatten(1))
+
+    def _sample(self, draws: Draws) -> list[tuple[Conditioning, Tensor | None]]:
+        sample: list[tuple[Conditioning, Tensor | None]] = []
+        for depth, layer in enumerate(self.network.layers):
+            noise_in, noise_out, noise = (
+                draws.normal(f"{depth}.{name}", tuple(like.shape), like)
+                for name, like in (("in", layer.pseudo_in), ("out", layer.pseudo_out), ("z", layer.column_scale))
+            )
+            sample.append((layer.condition(noise_in, noise_out), noise[:, None]))
+        return sample
+
+    def _run(self, features: Features, sample: list[tuple[Conditioning, Tensor | None]]) -> tuple[Tensor, Tensor]:
+        first, *rest = self.network.layers
+        last, out = features[0][None], first.output(features, *sample[0])
+        for layer, drawn in zip(rest, sample[1:], strict=True):
+            last = out.relu_()
+            out = layer.output(layer.prior(last), *drawn)
+        return out, last
+
+    def head(self, features: Features, draws: Draws) -> Tensor:
+        return self._run(features, draws.once("sample", lambda: self._sample(draws)))[0]
+
+    def centre(self, features: Features) -> Centre:
+        logits, last = self._run(features, [(given, None) for given in self._noise_free])
+        return Centre(logits[0], last[0])

@@ -1,0 +1,54 @@
+"""The training recipes of the zoo. This module imports no torch, so the command line can show them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A network's size and how it is fitted."""
+
+    family: str
+    hidden: tuple[int, ...]
+    """Widths of the dense hidden layers."""
+    epochs: int
+    batch: int
+    rate: float = 2e-3
+    """Adam's peak step size, under a one-cycle schedule."""
+    channels: tuple[int, ...] = ()
+    """Channels of the convolutions, on data that are images."""
+    conv_relu: bool = False
+    dropout: float = 0.0
+    conv_dropout: float = 0.0
+    weight_decay: float = 0.0
+    """Decoupled weight decay."""
+    shift: int = 1
+    """Training images move by up to this many pixels."""
+    pixel_scale: float = 1.0
+    """Inputs scaled to [0, 1] are multiplied by this; 0 standardises them with one mean and deviation."""
+    kl_weight: float = 1.0
+    initial_rho: float = -4.0
+    """BBB's deviations start at softplus of this."""
+    pseudo: int = 0
+    """VMG's pseudo pairs in each layer."""
+    refine_prior: bool = True
+    """Whether PBP refines its prior after each epoch."""
+    contrast: float = 0.0
+    """The slope of a fixed sigmoid on the pixels; 0 for none."""
+    eps: float = 0.0
+    """The Linf radius of adversarial training; 0 for none."""
+    attack_steps: int = 5
+    trades: float = 0.0
+    """The weight of the TRADES term; 0 trains on the adversarial inputs' cross-entropy."""
+
+
+RECIPES = {
+    "mnist-bbb": Recipe("bbb", (1200, 1200), epochs=14, batch=400, pixel_scale=255 / 126, kl_weight=0.1),
+    "mnist-dropout": Recipe("lenet", (500,), epochs=10, batch=128, channels=(20, 50), dropout=0.5, weight_decay=0.05),
+    "mnist-pbp": Recipe("pbp", (400, 400), epochs=16, batch=32, pixel_scale=0),
+    "mnist-vmg": Recipe("vmg", (400, 400), epochs=20, batch=200, pseudo=100),
+    "mnist-cnn": Recipe("lenet", (128,), epochs=6, batch=128, rate=4e-3, channels=(16, 32), conv_relu=True),
+    "mnist-robust": Recipe(
+        "lenet", (1024,), epochs=16, batch=128, channels=(32, 64), conv_relu=True, dropout=0.2,
+        weight_decay=0.05, contrast=20, eps=0.33, trades=3,
+    ),
+}  # fmt: skip

@@ -1,0 +1,82 @@
+"""Chooses how many inputs and draws to process at once, from what a posterior says they cost."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+# Budgets in floats. WORK is the size at which a pass runs fastest, HOLD the most kept alive at once, and
+# NOISE the most noise kept for reuse.
+WORK = 1 << 22
+HOLD = 1 << 27
+NOISE = 1 << 25
+GPU_SCALE = {"WORK": 32, "HOLD": 4}
+FULL_BATCH = 8  # large images run fastest in batches of about this many, though they overflow WORK
+WEIGHT_REUSE = 64  # inputs that should share a sample of weights that is too large to keep
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What a posterior is like on inputs of one shape. Costs are counts of floats."""
+
+    classes: int
+    stem: int  # activations for one input
+    head: int  # activations for one input under one draw
+    noise: int  # noise and sampled weights of one draw
+    size: int | None = None  # the number of members of a finite posterior
+    random: bool = True  # False if all draws are equal
+    centre: bool = True  # whether the posterior offers its centre
+
+    def limit(self, draws: int) -> int:
+        """The draws that a request for ``draws`` gives."""
+        return min(draws, self.size or draws)
+
+    def needed(self, draws: int) -> int:
+        """The draws worth computing when only their average matters."""
+        return self.limit(draws) if self.random else 1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The stem takes a *chunk* of inputs; the head takes a *tile* of the chunk under a *block* of draws."""
+
+    chunks: list[slice]
+    tile: int
+    blocks: list[range]
+    keep_noise: bool  # every block's noise may stay in memory
+    keep_graph: bool  # a chunk's autograd graph for all draws may stay in memory
+
+
+def spans(total: int, most: int) -> list[slice]:
+    """Cut ``range(total)`` into near-equal slices of at most ``most``."""
+    size = math.ceil(total / math.ceil(total / most))
+    return [slice(start, min(start + size, total)) for start in range(0, total, size)]
+
+
+def plan(
+    profile: Profile, inputs: int, numbers: range, device: torch.device, gradient: bool, pooled: bool = False
+) -> Schedule:
+    """With ``pooled``, chunks are as large as fits, to keep the tiles full while inputs drop out."""
+    on_gpu = device.type != "cpu"
+    work, hold = WORK * (GPU_SCALE["WORK"] if on_gpu else 1), HOLD * (GPU_SCALE["HOLD"] if on_gpu else 1)
+    draws, head = len(numbers), max(1, profile.head)
+
+    def batch(floats: int) -> int:
+        return max(1, work // floats, min(FULL_BATCH, 2 * hold // floats))
+
+    stem = max(1, profile.stem)
+    keep_noise = profile.noise * draws <= NOISE
+    chunk = batch(stem) if keep_noise and not pooled else max(batch(stem), min(WEIGHT_REUSE, hold // (4 * stem)))
+    chunk = min(chunk, max(1, work // (draws * profile.classes), min(chunk, WEIGHT_REUSE)))
+    chunk = min(chunk, max(1, hold // (8 * draws * profile.classes)))
+    chunks = spans(inputs, min(chunk, batch(head)) if gradient else chunk)
+    chunk = chunks[0].stop
+    tile = spans(chunk, batch(head))[0].stop
+    block = max(1, min(batch(head) // tile, work // max(1, 2 * profile.noise)))
+    return Schedule(
+        chunks=chunks,
+        tile=tile,
+        blocks=[numbers[span] for span in spans(draws, block)],
+        keep_noise=keep_noise,
+        keep_graph=draws * (chunk * head + profile.noise) <= hold,
+    )

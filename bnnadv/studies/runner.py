@@ -1,0 +1,106 @@
+"""Runs a study's shards: resumably, and over several workers under ``torchrun``."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from tqdm.auto import tqdm
+
+from bnnadv import files
+from bnnadv.data import Inputs
+from bnnadv.posterior import Posterior
+
+Arrays = dict[str, Tensor]
+SHARD_FLOATS = 5_000_000
+SHARD_INPUTS = 1000
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A piece of work. ``facts`` hold all that its result depends on."""
+
+    facts: tuple[Any, ...]
+    compute: Callable[[], Arrays]
+
+
+def pieces(inputs: Inputs, most: int = SHARD_INPUTS) -> list[tuple[int, Inputs]]:
+    """Each shard's first row and its inputs. The boundaries depend on the inputs' size alone."""
+    size = max(1, min(most, SHARD_FLOATS // torch.Size(inputs.source.shape).numel()))
+    size -= size % 8 * (size > 8)
+    return [(start, inputs[start : start + size]) for start in range(0, len(inputs), size)]
+
+
+def joined(parts: Sequence[Arrays]) -> Arrays:
+    """Shards' arrays, joined along their last axis, which counts the inputs."""
+    return {name: torch.cat([part[name] for part in parts if name in part], -1) for name in parts[0]}
+
+
+@cache
+def source_of(code: Any) -> str:
+    with suppress(OSError, TypeError):
+        return inspect.getsource(code)
+    return getattr(code, "__qualname__", "")
+
+
+def identity(model: Posterior) -> str:
+    """The weights, and for a user's module also its code and plain settings."""
+    plain = bool | int | float | str | tuple
+    settings = [
+        (name, source_of(type(part)), {k: v for k, v in vars(part).items() if isinstance(v, plain) and k[0] != "_"})
+        for name, part in model.named_modules()
+        if name and not type(part).__module__.startswith(("bnnadv", "torch.fx"))
+    ]
+    graphs = [part.code for part in model.modules() if isinstance(part, torch.fx.GraphModule)]
+    choices = [source_of(v) if callable(v) else v for m in model.modules() if (v := vars(m).get("output")) is not None]
+    return files.digest([], model.fingerprint(), settings, graphs, choices, model.anchor.dtype, model.anchor.device.type)
+
+
+@dataclass
+class Runner:
+    """With a ``cache`` folder, each finished shard is saved under a key made from its facts."""
+
+    cache: Path | None = None
+    progress: bool = True
+    keys: list[str] = field(default_factory=list)
+
+    def key(self) -> str:
+        """Identifies all the shards run so far."""
+        return files.digest([], self.keys)
+
+    def run(self, shards: Sequence[Shard], title: str) -> list[Arrays]:
+        keys = [files.digest([], version("bnnadv"), shard.facts) for shard in shards]
+        self.keys += keys
+        shared = distributed.is_available() and distributed.is_initialized()
+        rank, workers = (distributed.get_rank(), distributed.get_world_size()) if shared else (0, 1)
+        if workers > 1 and self.cache is None:
+            raise ValueError("several workers need cache=, a folder that they all can reach")
+        by_key = dict(zip(keys, shards, strict=True))
+        # Dealt by the key, which spreads slow and quick shards evenly without asking who has done what.
+        mine = [key for key in by_key if int(key, 16) % workers == rank]
+        done = {key: arrays for key in mine if (arrays := self._read(key)) is not None}
+        pending = [key for key in mine if key not in done]
+        for key in tqdm(pending, title, disable=not (self.progress and pending) or rank > 0, smoothing=0):
+            with torch.no_grad():
+                done[key] = {name: t.detach().cpu() for name, t in by_key[key].compute().items()}
+            if self.cache is not None:
+                files.write_tensors(self.cache / f"{key}.safetensors", "shard", done[key], {})
+        if workers > 1:
+            distributed.barrier()
+        for key in by_key.keys() - done.keys():
+            if (arrays := self._read(key)) is None:
+                raise ValueError(f"another worker's shard is not in {self.cache}; all workers must share that folder")
+            done[key] = arrays
+        return [done[key] for key in keys]
+
+    def _read(self, key: str) -> Arrays | None:
+        if self.cache is not None:
+            with suppress(ValueError):  # a missing or damaged shard is computed again
+                return files.read_tensors(self.cache / f"{key}.safetensors", "shard")[0]
+        return None

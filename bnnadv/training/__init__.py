@@ -1,0 +1,1 @@
+"""Fits the trainable families."""

@@ -1,0 +1,37 @@
+"""Adversarial training: Madry et al.'s loss, or TRADES, on inputs from the attacks' own ascent loop."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from bnnadv.attacks.ascent import Steps, ascend
+from bnnadv.attacks.norms import Ball
+from bnnadv.attacks.objectives import Goal
+from bnnadv.draws import generator, resolve_seed
+from bnnadv.models.network import Network
+from bnnadv.recipes import Recipe
+from bnnadv.training.descent import Loss
+
+RAMP = 0.15  # the share of training over which eps and the number of steps grow to their full size
+
+
+def adversarial_loss(recipe: Recipe) -> Loss:
+    goal = Goal()
+
+    def loss(network: Network, x: Tensor, y: Tensor, progress: float) -> Tensor:
+        def slope(point: Tensor) -> tuple[Tensor, Tensor]:
+            point = point.detach().requires_grad_()
+            odds = goal.lead(network(point), y, smooth=True)
+            return torch.autograd.grad(odds.sum(), point)[0], odds.detach()
+
+        share = min(1.0, progress / RAMP)
+        ball = Ball.of("linf", recipe.eps * (1 + share) / 2, network.architecture.bounds)
+        start = ball.random(x, generator(resolve_seed(None), device=x.device))
+        attacked, _ = ascend(slope, ball, x, start, Steps(max(1, round(recipe.attack_steps * share))))
+        if not recipe.trades:
+            return F.cross_entropy(network(attacked), y)
+        clean, adversarial = network(torch.cat([x, attacked])).log_softmax(-1).chunk(2)
+        gap = F.kl_div(adversarial, clean, reduction="batchmean", log_target=True)
+        return F.nll_loss(clean, y) + recipe.trades * gap
+
+    return loss

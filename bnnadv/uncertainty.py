@@ -1,0 +1,40 @@
+"""Summaries of logits ``(draws, inputs, classes)``: Rawat et al. (2017), Equations 2 to 4.
+
+All are differentiable where the formula is. The measures work in float64, because on confident inputs
+they are differences far below float32's resolution, and detection depends on how those inputs rank.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def log_mean_probability(logits: Tensor) -> Tensor:
+    """``log mean_d softmax(logits_d)``, of shape ``(inputs, classes)``."""
+    return logits.log_softmax(-1).logsumexp(0) - math.log(len(logits))
+
+
+def entropies(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean probabilities, their entropy (Equation 3) and the mutual information (Equation 2), in nats."""
+    log_p = logits.double().log_softmax(-1)
+    p = log_p.exp()
+    mean = p.mean(0)
+    entropy = -(mean * mean.clamp_min(1e-300).log()).sum(-1)
+    information = entropy + (p * log_p.clamp_min(-1e4)).sum(-1).mean(0)
+    spread = (logits != logits[:1]).any(0).any(-1)
+    return mean, entropy.clamp_min(0), torch.where(spread, information.clamp_min(0), 0)
+
+
+def votes(logits: Tensor, k: int = 1) -> Tensor:
+    """For each input and class, the number of draws that rank the class among their ``k`` best."""
+    best = logits.argmax(-1, keepdim=True) if k == 1 else logits.topk(k, -1).indices
+    best = best.transpose(0, 1).flatten(1)
+    return best.new_zeros(logits.shape[1:]).scatter_add_(1, best, torch.ones_like(best))
+
+
+def smooth_variation_ratio(logits: Tensor) -> Tensor:
+    """A differentiable stand-in for Equation 4: votes become softmaxes, as sharp as the draws' spread."""
+    centred = logits - logits.mean(-1, keepdim=True)
+    temperature = centred.detach().std(0, correction=0).mean(-1, keepdim=True).clamp_min(1e-6) / 2
+    return 1 - (centred / temperature).double().softmax(-1).mean(0).amax(-1)
