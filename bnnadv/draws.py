@@ -18,6 +18,10 @@ PAGE_DRAWS = 128
 WIDE_FAN_IN = 256  # from here on, the draws of a weight matrix share one pool of Gaussian numbers
 
 
+def is_wide(weight: Tensor) -> bool:
+    return weight[0].numel() >= WIDE_FAN_IN
+
+
 def resolve_seed(seed: int | None) -> int:
     """The given seed, or one taken from torch's global generator."""
     if seed is None:
@@ -105,33 +109,36 @@ class Draws:
         return [(orders[number // size][number % size], number // size) for number in self.numbers]
 
     def weights(self, site: Hashable, mean: Tensor, std: Tensor) -> Tensor:
-        """Gaussian weights, ``(draws, *mean.shape)``; the first axis of ``mean`` counts the outputs.
+        """Gaussian weights, ``(draws, *mean.shape)``; the first axis of ``mean`` counts the outputs."""
+        if not is_wide(mean):
+            return torch.addcmul(mean, std, self.normal(site, tuple(mean.shape), mean))
+        windows, signs = (c[0][None] if len(c) == 1 else torch.stack(c) for c in zip(*self.windows(site, mean), strict=True))
+        spread = windows * std
+        return torch.addcmul(mean, spread, signs[:, None], out=spread)
+
+    def windows(self, site: Hashable, like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each draw, the noise of a wide weight matrix as two factors: Gaussian numbers, and each input's sign.
 
         Sampling a wide matrix costs as much as applying it to hundreds of inputs. So up to ``fan_in / 8``
-        draws read one pool of Gaussian numbers, each at its own offset and with its own random sign for
-        every input. Each draw is exactly Gaussian. Two draws have uncorrelated outputs, with a mean squared
-        correlation of at most ``1 / fan_in`` however sparse the activations, so that the variance of a Monte
-        Carlo estimate grows by about an eighth at most.
+        draws read one pool of Gaussian numbers, each at its own offset and with its own signs. Each draw is
+        exactly Gaussian. Two draws have uncorrelated outputs, with a mean squared correlation of at most
+        ``1 / fan_in`` however sparse the activations, so that the variance of a Monte Carlo estimate grows by
+        about an eighth at most.
         """
-        fan_in = mean[0].numel()
-        if fan_in < WIDE_FAN_IN:
-            return torch.addcmul(mean, std, self.normal(site, tuple(mean.shape), mean))
+        fan_in = like[0].numel()
         per_pool = min(fan_in // 8, PAGE_DRAWS)
 
         def make(source: torch.Generator) -> tuple[Tensor, list[int], Tensor]:
-            options: dict[str, Any] = {"generator": source, "device": mean.device}
-            pool = torch.randn(mean.numel() + fan_in, dtype=torch.float32, **options)
+            options: dict[str, Any] = {"generator": source, "device": like.device}
+            pool = torch.randn(like.numel() + fan_in, dtype=torch.float32, **options)
             offsets = torch.randperm(fan_in, **options).tolist()
-            signs = torch.randint(2, (per_pool, *mean.shape[1:]), **options) * 2 - 1
-            return pool.to(mean.dtype), offsets, signs.to(mean.dtype)
+            signs = torch.randint(2, (per_pool, *like.shape[1:]), dtype=like.dtype, **options) * 2 - 1
+            return pool.to(like.dtype), offsets, signs
 
-        drawn = []
         for number in self.numbers:
             page, slot = divmod(number, per_pool)
-            pool, offsets, signs = self.stream.page(site, page, make, mean)
-            window = pool[offsets[slot] : offsets[slot] + mean.numel()].view(mean.shape)
-            drawn.append((std * window).mul_(signs[slot]).add_(mean))
-        return drawn[0][None] if len(drawn) == 1 else torch.stack(drawn)
+            pool, offsets, signs = self.stream.page(site, page, make, like)
+            yield pool[offsets[slot] : offsets[slot] + like.numel()].view(like.shape), signs[slot]
 
     def _paged(
         self, sampler: Callable[..., Tensor], site: Hashable, shape: tuple[int, ...], like: Tensor

@@ -39,6 +39,8 @@ class Recipe:
     attack_steps: int = 5
     trades: float = 0.0
     """The weight of the TRADES term; 0 trains on the adversarial inputs' cross-entropy."""
+    bfloat16: bool = False
+    """Whether adversarial training uses mixed precision, on a processor that has bfloat16."""
 
 
 RECIPES = {
@@ -48,7 +50,7 @@ RECIPES = {
     "mnist-vmg": Recipe("vmg", (400, 400), epochs=20, batch=200, pseudo=100),
     "mnist-cnn": Recipe("lenet", (128,), epochs=6, batch=128, rate=4e-3, channels=(16, 32), conv_relu=True),
     "mnist-robust": Recipe(
-        "lenet", (1024,), epochs=16, batch=128, channels=(32, 64), conv_relu=True, dropout=0.2,
-        weight_decay=0.05, contrast=20, eps=0.33, trades=3,
+        "lenet", (1024,), epochs=32, batch=128, channels=(32, 64), conv_relu=True, dropout=0.2,
+        weight_decay=0.05, contrast=20, eps=0.34, attack_steps=6, trades=3, bfloat16=True,
     ),
 }  # fmt: skip

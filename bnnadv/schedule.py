@@ -12,6 +12,7 @@ HOLD = 1 << 27
 NOISE = 1 << 25
 GPU_SCALE = {"WORK": 32, "HOLD": 4}
 FULL_BATCH = 8  # large images run fastest in batches of about this many, though they overflow WORK
+FEW_INPUTS = 32  # up to here, a second product with each input costs less than forming sampled weights
 WEIGHT_REUSE = 64  # inputs that should share a sample of weights that is too large to keep
 
 
@@ -26,6 +27,7 @@ class Profile:
     size: int | None = None  # the number of members of a finite posterior
     random: bool = True  # False if all draws are equal
     centre: bool = True  # whether the posterior offers its centre
+    unformed: int = 0  # the part of `noise` that a few inputs do not keep, unless for a gradient
 
     def limit(self, draws: int) -> int:
         """The draws that a request for ``draws`` gives."""
@@ -72,7 +74,8 @@ def plan(
     chunks = spans(inputs, min(chunk, batch(head)) if gradient else chunk)
     chunk = chunks[0].stop
     tile = spans(chunk, batch(head))[0].stop
-    block = max(1, min(batch(head) // tile, work // max(1, 2 * profile.noise)))
+    kept = profile.noise - profile.unformed * (tile <= FEW_INPUTS and not gradient)
+    block = max(1, min(batch(head) // tile, work // max(1, 2 * kept)))
     return Schedule(
         chunks=chunks,
         tile=tile,

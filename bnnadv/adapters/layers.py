@@ -13,9 +13,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
-from torch.nn import functional as F
 
-from bnnadv.draws import Draws, Stream, resolve_seed
+from bnnadv import products
+from bnnadv.draws import Draws, Stream, is_wide, resolve_seed
+from bnnadv.schedule import FEW_INPUTS
+
+UNFORMED = 1 << 16  # from this size on, a few inputs never form a dense layer's sampled weights
 
 
 @dataclass
@@ -78,6 +81,10 @@ class RandomLayer(nn.Module):
         """The floats that one draw's noise takes, for input ``h``."""
         return h[0].numel()
 
+    def unformed_floats(self, h: Tensor) -> int:
+        """Those of `noise_floats` that are not kept when the inputs are few."""
+        return 0
+
 
 class _Multiplicative(RandomLayer):
     """Multiplies activations by a random factor that all inputs share."""
@@ -136,15 +143,8 @@ class DropoutLinear(RandomLayer):
             return self.linear(h)
         site = run.next_site(self.site)
         weights = draws.once(site, lambda: self.dropout.factor(draws, site, h)[:, None] * self.linear.weight)
-        out = _dense(run, h, weights)
+        out = products.by_draw(run.by_draw(h), weights)
         return (out if self.linear.bias is None else out + self.linear.bias).flatten(0, 1)
-
-
-def _dense(run: Pass, h: Tensor, weights: Tensor) -> Tensor:
-    """Rows ``h`` under each of ``weights (draws, out, in)``, as ``(draws, inputs, out)``."""
-    if len(weights) == 1 or len(h) == run.inputs:
-        return F.linear(h, weights.flatten(0, 1)).unflatten(1, weights.shape[:2]).transpose(0, 1)
-    return torch.bmm(run.by_draw(h), weights.mT)
 
 
 class GaussianWeights(RandomLayer):
@@ -162,6 +162,23 @@ class GaussianWeights(RandomLayer):
     def noise_floats(self, h: Tensor) -> int:
         return self.weight_std.numel()
 
+    def _is_dense(self, h: Tensor) -> bool:
+        return type(self.layer) in (nn.Linear, products.Linear) and h.ndim == 2
+
+    def unformed_floats(self, h: Tensor) -> int:
+        large = self._is_dense(h) and is_wide(self.weight_std) and self.weight_std.numel() >= UNFORMED
+        return self.weight_std.numel() * large
+
+    def _unformed(self, h: Tensor, draws: Draws) -> Tensor:
+        """The same draws in another order of products: one with the means for all draws, and one with each's noise."""
+        factors = zip(h.expand(len(draws), -1, -1), draws.windows(f"{self.site}.weight", self.weight_std), strict=True)
+        room = None if torch.is_grad_enabled() else torch.empty_like(self.weight_std)
+        noise = [products.linear(rows * signs, torch.mul(self.weight_std, w, out=room)) for rows, (w, signs) in factors]
+        out = torch.stack(noise) + self.layer(h)
+        if self.bias_std is None:
+            return out
+        return out.addcmul_(self.bias_std, draws.normal(f"{self.site}.bias", tuple(self.bias_std.shape), h)[:, None])
+
     def _sample(self, draws: Draws) -> dict[str, Tensor]:
         stds = {"weight": self.weight_std, "bias": self.bias_std}
         return {
@@ -174,9 +191,11 @@ class GaussianWeights(RandomLayer):
         run = _current(h)
         if (draws := run.draws) is None:
             return self.layer(h)
+        if run.inputs <= FEW_INPUTS and self.unformed_floats(h):
+            return self._unformed(run.by_draw(h), draws).flatten(0, 1)
         sample = draws.once(self.site, lambda: self._sample(draws))
-        if type(self.layer) is nn.Linear and h.ndim == 2:
-            out = _dense(run, h, sample["weight"])
+        if self._is_dense(h):
+            out = products.by_draw(run.by_draw(h), sample["weight"])
             bias = sample["bias"][:, None] if "bias" in sample else self.layer.bias
             return (out if bias is None else out.add_(bias)).flatten(0, 1)
         apply: Callable[..., Tensor] = lambda drawn, rows: functional_call(self.layer, drawn, (rows,))  # noqa: E731
@@ -196,7 +215,7 @@ class DenseMoments(nn.Module):
         self.bias_variance = None if dense.bias_std is None else dense.bias_std.square()
 
     def forward(self, h: Tensor) -> Tensor:
-        variance = F.linear(h.square(), self.variance, self.bias_variance)
+        variance = products.linear(h.square(), self.variance, self.bias_variance)
         return torch.stack([self.layer(h), variance.clamp_min(1e-30).sqrt()], 1)
 
 

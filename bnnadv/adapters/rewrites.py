@@ -7,6 +7,7 @@ import torch
 from torch import fx, nn
 from torch.nn import functional as F
 
+from bnnadv import products
 from bnnadv.adapters.layers import DenseMoments, Dropout, DropoutLinear, FromMoments, GaussianWeights, RandomLayer
 from bnnadv.adapters.tracing import called_module
 
@@ -131,7 +132,13 @@ def channels_last(traced: fx.GraphModule) -> None:
             node.target = "reshape"
 
 
+def fast_products(traced: fx.GraphModule) -> None:
+    for module in traced.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = products.Linear
+
+
 def optimise(traced: fx.GraphModule) -> None:
-    for rewrite in (fold_batch_norm, channels_last, fold_dropout, share_moments):
+    for rewrite in (fold_batch_norm, channels_last, fold_dropout, share_moments, fast_products):
         rewrite(traced)
     traced.recompile()

@@ -23,6 +23,7 @@ class Split:
     centre: Callable[..., tuple[Tensor, ...]] | None
     costs: tuple[int, int, int]
     random: bool
+    unformed: int = 0
 
 
 def _ancestors(outputs: list[fx.Node], stop: Callable[[fx.Node], bool]) -> set[fx.Node]:
@@ -76,11 +77,13 @@ def split(traced: fx.GraphModule, with_centre: bool) -> Split:
 
     reached = _ancestors(wanted, is_feature)
     features = sorted(filter(is_feature, reached))
-    noise = 0
+    noise = unformed = 0
     for node in reached:
         if (module := called_module(traced, node)) is not None:
             like = torch.empty(node.all_input_nodes[0].meta["shape"] or (1,), device="meta")
-            noise += sum(m.noise_floats(like) for m in module.modules() if isinstance(m, layers.RandomLayer))
+            own = [part for part in module.modules() if isinstance(part, layers.RandomLayer)]
+            noise += sum(part.noise_floats(like) for part in own)
+            unformed += sum(part.unformed_floats(like) for part in own if part is module)
 
     def floats(group: set[fx.Node]) -> int:
         return sum(math.prod(node.meta["shape"][1:]) for node in group if node.meta["batched"])
@@ -91,4 +94,5 @@ def split(traced: fx.GraphModule, with_centre: bool) -> Split:
         centre=_subgraph(traced, features, wanted, tiled=True) if with_centre else None,
         costs=(floats(_ancestors(features, lambda _: False)), floats(reached & random | {logits}), noise),
         random=logits in random,
+        unformed=unformed,
     )

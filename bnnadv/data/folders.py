@@ -1,5 +1,6 @@
 """Folders of images: by class, flat with a label table, or unlabelled."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from bnnadv.data.inputs import Inputs
 from bnnadv.data.labels import class_indices, read_table
 from bnnadv.data.photos import Photos, natural_shape
 
+Classes = int | Callable[[tuple[int, ...]], int] | None  # a model's classes, or those for an input shape
 _TABLES = (".csv", ".tsv")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _NOT_IMAGES = (*_TABLES, *_SPREADSHEETS, ".txt", ".md", ".json", ".xml", ".yaml", ".yml", ".db", ".ini", ".pdf", ".html")
@@ -38,7 +40,7 @@ def _label_table(folder: Path, entries: list[Path]) -> Path | None:
     return next(iter(tables), None)
 
 
-def read_folder(folder: Path, shape: tuple[int, ...] | None, framing: Framing, classes: int | None) -> Inputs:
+def read_folder(folder: Path, shape: tuple[int, ...] | None, framing: Framing, classes: Classes) -> Inputs:
     """Every image in ``folder``, cut to ``shape`` (by default, the one they share)."""
     entries, paths = visible(folder), _images_below(folder)
     if not paths:
@@ -50,5 +52,7 @@ def read_folder(folder: Path, shape: tuple[int, ...] | None, framing: Framing, c
         if loose := [path for path in paths if path.parent == folder]:
             raise ValueError(f"{loose[0]} lies beside the class folders, so it has no label; move it into one")
         names = [path.relative_to(folder).parts[0] for path in paths]
-    y = None if names is None else torch.tensor(class_indices(names, classes, table or folder))
-    return Inputs(Photos(paths, shape or natural_shape(paths), framing), torch.arange(len(paths)), y)
+    photos = Photos(paths, shape or natural_shape(paths), framing)
+    count = classes(photos.shape) if callable(classes) else classes
+    y = None if names is None else torch.tensor(class_indices(names, count, table or folder))
+    return Inputs(photos, torch.arange(len(paths)), y)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from bnnadv.data import mnist
 from bnnadv.data.arrays import read_npz
-from bnnadv.data.folders import read_folder, visible
+from bnnadv.data.folders import Classes, read_folder, visible
 from bnnadv.data.framing import Framing
 from bnnadv.data.inputs import Data, Inputs, in_memory
 
@@ -16,7 +16,7 @@ def load(
     *,
     shape: tuple[int, ...] | None = None,
     framing: Framing = Framing(),  # noqa: B008
-    classes: int | None = None,
+    classes: Classes = None,
 ) -> Data:
     """The embedded digits, ``"mnist"`` (downloaded), an IDX folder, an ``.npz`` file or a folder of images.
 
@@ -34,7 +34,7 @@ def load(
     return Data(name, evaluation, splits.get("reference"), splits.get("train"))
 
 
-def _read_directory(path: Path, shape: tuple[int, ...] | None, framing: Framing, classes: int | None) -> dict[str, Inputs]:
+def _read_directory(path: Path, shape: tuple[int, ...] | None, framing: Framing, classes: Classes) -> dict[str, Inputs]:
     if found := mnist.find_idx(path):
         return {split: in_memory(*mnist.read_split(path, split)) for split in {split for split, _ in found}}
     folders = {entry.name.lower(): entry for entry in visible(path) if entry.is_dir()}

@@ -28,9 +28,9 @@ class Verdict(NamedTuple):
     flags: Tensor
 
 
-def stream_predictions(model: Posterior, x: Any, draws: int, seed: int, centre: bool) -> Iterator[Prediction]:
+def stream_predictions(model: Posterior, x: Any, draws: int, seed: int | Stream, centre: bool) -> Iterator[Prediction]:
     """Predictions of one seed's draws, a chunk at a time, for inputs in memory or on disk."""
-    stream = Stream(seed)
+    stream = seed if isinstance(seed, Stream) else Stream(seed)
     for batch in x.batches() if isinstance(x, Inputs) else [x]:
         batch = model.admit(batch)
         numbers = range(model.profile(batch).needed(draws))

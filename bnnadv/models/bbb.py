@@ -10,6 +10,7 @@ from bnnadv.adapters.layers import GaussianWeights
 from bnnadv.adapters.modules import wrap
 from bnnadv.models.network import Architecture, Network
 from bnnadv.posterior import Posterior
+from bnnadv.products import linear
 
 PRIOR = ((0.5, math.exp(-1)), (0.5, math.exp(-6)))  # each component's weight and deviation
 
@@ -47,7 +48,7 @@ class BBB(Network):
     def forward(self, x: Tensor) -> Tensor:
         h = self.normalise(x).flatten(1)
         for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            h = F.linear(h.relu() if depth else h, weight(), bias())
+            h = linear(h.relu() if depth else h, weight(), bias())
         return h
 
     def divergence(self) -> Tensor:
@@ -59,8 +60,8 @@ class BBB(Network):
         for weight, bias in zip(self.weights, self.biases, strict=True):
             assert isinstance(weight, _Gaussian)
             assert isinstance(bias, _Gaussian)
-            linear = nn.Linear(weight.mean.shape[1], len(weight.mean), device="meta")
-            linear.weight, linear.bias = weight.mean, bias.mean
-            layers += [GaussianWeights(linear, F.softplus(weight.rho), F.softplus(bias.rho)), nn.ReLU(True)]
+            dense = nn.Linear(weight.mean.shape[1], len(weight.mean), device="meta")
+            dense.weight, dense.bias = weight.mean, bias.mean
+            layers += [GaussianWeights(dense, F.softplus(weight.rho), F.softplus(bias.rho)), nn.ReLU(True)]
         network = nn.Sequential(nn.Flatten(), *layers[:-1])
         return wrap(network, mean=self.mean, std=self.std, bounds=self.architecture.bounds)

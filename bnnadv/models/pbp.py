@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from bnnadv.draws import Draws
 from bnnadv.models.network import Architecture, Network
 from bnnadv.posterior import Centre, Features, Posterior
+from bnnadv.products import linear
 from bnnadv.schedule import Profile
 
 
@@ -49,11 +50,11 @@ def linear_moments(h: Tensor, u: Tensor | None, weights: Moments) -> Moments:
     size = weights.mean.shape[1]
     h = F.pad(h, (0, 1), value=1.0)
     if u is None:
-        variance = F.linear(h.square(), weights.variance)
+        variance = linear(h.square(), weights.variance)
     else:
         u = F.pad(u, (0, 1))
-        variance = F.linear(h.square() + u, weights.variance) + F.linear(u, weights.mean.square())
-    return Moments(F.linear(h, weights.mean) / math.sqrt(size), variance / size)
+        variance = linear(h.square() + u, weights.variance) + linear(u, weights.mean.square())
+    return Moments(linear(h, weights.mean) / math.sqrt(size), variance / size)
 
 
 def propagate(h: Tensor, weights: list[Moments]) -> list[tuple[Tensor, Tensor | None, Moments]]:

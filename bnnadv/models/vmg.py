@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from bnnadv.draws import Draws
 from bnnadv.models.network import Architecture, Network
 from bnnadv.posterior import Centre, Features, Posterior
+from bnnadv.products import by_draw, linear
 from bnnadv.schedule import Profile
 
 PSEUDO_NOISE = 0.01  # the relative noise on the pseudo-data: the cap at which the authors' learned scales settle
@@ -20,8 +20,22 @@ DAMPING = 1e-6
 class Conditioning(NamedTuple):
     """With ``K = A U A' = L L'`` for pseudo inputs ``A`` and outputs ``B``; draws come first."""
 
-    projection: Tensor  # L^-1 A U: (draws, pseudo, inputs + 1)
+    projection: Tensor  # L^-1 A U, scaled for a layer's raw input: (draws, pseudo, inputs)
+    offset: Tensor  # its column for the bias: (draws, 1, pseudo)
     residual: Tensor  # L^-1 (B - A M): (draws, pseudo, outputs)
+
+
+class Scaled(NamedTuple):
+    """``M`` and ``u`` for a raw input ``h``, where the method's is ``X = [h, 1] / sqrt(inputs + 1)``."""
+
+    weight: Tensor
+    bias: Tensor
+    variance: Tensor
+    bias_variance: Tensor
+
+    def prior(self, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """``h``, and the moments before conditioning: ``X M`` and ``X^2 u``."""
+        return h, linear(h, self.weight, self.bias), h.square() @ self.variance + self.bias_variance
 
 
 class Layer(nn.Module):
@@ -53,18 +67,20 @@ class Layer(nn.Module):
         eye = torch.eye(a.shape[1], dtype=torch.float64, device=a.device)
         factor = torch.linalg.cholesky(weighted.double() @ a.double().mT + DAMPING * eye)
         inverse = torch.linalg.solve_triangular(factor, eye, upper=False).to(a.dtype)
-        return Conditioning(inverse @ weighted, inverse @ (b - a @ self.mean))
+        projection = (inverse / math.sqrt(len(self.mean))) @ weighted
+        residual = inverse @ (b - linear(a, self.mean.T))
+        return Conditioning(projection[..., :-1].contiguous(), projection[:, None, :, -1], residual)
 
-    def prior(self, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The scaled input ``X``, and ``X M`` and ``X^2 u``: the moments before conditioning."""
-        x = F.pad(h, (0, 1), value=1.0) / math.sqrt(len(self.mean))
-        return x, x @ self.mean, x.square() @ (2 * self.row_scale).exp()
+    def scaled(self) -> Scaled:
+        size = len(self.mean)
+        mean, variance = self.mean / math.sqrt(size), (2 * self.row_scale).exp() / size
+        return Scaled(mean[:-1].T, mean[-1], variance[:-1], variance[-1])
 
     def output(self, prior: tuple[Tensor, ...], given: Conditioning, noise: Tensor | None) -> Tensor:
         """Outputs ``(draws, inputs, outputs)`` under standard normal ``noise``, or their mean without it."""
-        x, mean, variance = prior
-        whitened = x @ given.projection.mT
-        mean = torch.baddbmm(mean, whitened, given.residual)
+        h, mean, variance = prior
+        whitened = by_draw(h if h.ndim == 3 else h[None], given.projection).add_(given.offset)
+        mean = by_draw(whitened, given.residual.mT).add_(mean)
         if noise is None:
             return mean
         std = (variance - whitened.square().sum(-1)).clamp_min(1e-12).sqrt()
@@ -85,7 +101,7 @@ class VMG(Network):
         for depth, layer in enumerate(self.layers):
             given = layer.condition(*(torch.randn_like(p)[None] for p in (layer.pseudo_in, layer.pseudo_out)))
             noise = torch.randn(len(h), len(layer.column_scale), dtype=h.dtype, device=h.device)
-            h = layer.output(layer.prior(h.relu() if depth else h), given, noise)[0]
+            h = layer.output(layer.scaled().prior(h.relu() if depth else h), given, noise)[0]
         return h
 
     def divergence(self) -> Tensor:
@@ -105,6 +121,7 @@ class _Conditioned(Posterior):
 
     def survey(self, x: Tensor) -> Profile:
         layers, architecture = self.network.layers, self.network.architecture
+        self._scaled = [layer.scaled() for layer in layers]
         self._noise_free = [
             layer.condition(*(torch.zeros_like(p)[None] for p in (layer.pseudo_in, layer.pseudo_out)))
             for layer in layers
@@ -117,7 +134,7 @@ class _Conditioned(Posterior):
         )
 
     def stem(self, x: Tensor) -> Features:
-        return self.network.layers[0].prior(self.network.normalise(x).flatten(1))
+        return self._scaled[0].prior(self.network.normalise(x).flatten(1))
 
     def _sample(self, draws: Draws) -> list[tuple[Conditioning, Tensor | None]]:
         sample: list[tuple[Conditioning, Tensor | None]] = []
@@ -132,9 +149,9 @@ class _Conditioned(Posterior):
     def _run(self, features: Features, sample: list[tuple[Conditioning, Tensor | None]]) -> tuple[Tensor, Tensor]:
         first, *rest = self.network.layers
         last, out = features[0][None], first.output(features, *sample[0])
-        for layer, drawn in zip(rest, sample[1:], strict=True):
+        for layer, scaled, drawn in zip(rest, self._scaled[1:], sample[1:], strict=True):
             last = out.relu_()
-            out = layer.output(layer.prior(last), *drawn)
+            out = layer.output(scaled.prior(last), *drawn)
         return out, last
 
     def head(self, features: Features, draws: Draws) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 
 from bnnadv import checks, files
@@ -18,7 +19,7 @@ from bnnadv.posterior import Posterior
 from bnnadv.settings import Detection
 from bnnadv.studies import sweeps
 from bnnadv.studies.footprints_study import population_of
-from bnnadv.studies.measuring import Judge, Plan
+from bnnadv.studies.measuring import Judge, Plan, contents
 from bnnadv.studies.preparation import (
     Models,
     Subject,
@@ -83,9 +84,14 @@ def detection(
     rows = tabulate(plans, measured, thresholds, compare=True)
     if "transfer" in settings.builtin and len(groups) > 1:
         rows += _transfer(runner, list({s.group: s for s in reversed(subjects)}.values())[::-1], data, settings, judge)
-    facts = record(settings, data, groups, reference=len(data.reference or ()), scores=list({n: 0 for k in kinds for n in k}))
-    facts["attacks"] = list({sweep.name: 0 for plan in plans for sweep in plan.sweeps if sweep.attack})
-    return Results("detection", tidy(rows), facts, runner.key(), measured)
+    facts = record(settings, data, groups, reference=len(data.reference or ()))
+    return Results("detection", tidy(rows), facts | contents(plans), runner.key(), measured)
+
+
+def worst_cases(results: Results) -> pd.DataFrame:
+    """For each model and score, the row of the attack that leaves the most inputs wrong and unflagged."""
+    rows = results.select(metric="undetected_error", set=results.attacks, versus="", model=results.models)
+    return rows.sort_values("value", kind="stable").groupby(["model", "score"]).tail(1)
 
 
 def _applicable(subject: Subject, data: Data, settings: Detection) -> dict[str, Any]:
@@ -133,7 +139,7 @@ def _transfer(runner: Runner, subjects: list[Subject], data: Data, s: Detection,
         def compute() -> Arrays:
             x, y = batch_of(origin, inputs)
             found = pgd(origin.model, x, y, eps, steps=s.steps, draws=s.attack_draws, seed=derive(s.seed, sweeps.PGD, start))
-            return {"wrong": torch.stack([judge.measure(other.model, found, y, {})["wrong"] for other in subjects])}
+            return {"wrong": torch.stack([judge.measure(other.model, found, y, {}, judge.streams())["wrong"] for other in subjects])}
 
         settings = eps, s.steps, s.attack_draws, s.draws, s.seed, s.seeds
         return Shard(("transfer", origin.facts, [o.facts for o in subjects], settings, start, inputs.fingerprint()), compute)

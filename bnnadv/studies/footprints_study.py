@@ -10,7 +10,7 @@ from bnnadv.draws import derive
 from bnnadv.posterior import Posterior
 from bnnadv.settings import Footprints
 from bnnadv.studies import sweeps
-from bnnadv.studies.measuring import Judge, Plan
+from bnnadv.studies.measuring import Judge, Plan, contents
 from bnnadv.studies.preparation import Models, Subject, as_data, batch_of, named, record, settle, subjects_of
 from bnnadv.studies.results import Results, Row, tidy
 from bnnadv.studies.runner import Arrays, Runner, Shard, pieces
@@ -30,7 +30,7 @@ def footprints(
     progress: bool = True,
     **options: Any,
 ) -> Results:
-    """Accuracy and uncertainty under FGSM, PGD, black-box FGSM, Gaussian noise and three noise sets.
+    """Accuracy and uncertainty under FGSM, PGD, black-box FGSM, an adaptive attack, and four kinds of noise.
 
     ``models`` maps names to posteriors, or to lists of checkpoints. ``data`` is what `bnnadv.data.load` takes, a
     pair ``(x, y)`` or a DataLoader; by default, the embedded digits. ``source`` makes the black-box attacks.
@@ -53,18 +53,19 @@ def footprints(
         noises = (sweeps.noise(kind, population, fingerprint) for kind in noise.KINDS)
         return [sweeps.clean(), *black_box, sweeps.gaussian(settings.sigma), *noises]
 
-    white_box = [
-        sweeps.fgsm(settings.eps, settings.draws),
-        sweeps.iterated(settings.pgd_eps, settings.steps, settings.attack_draws),
-    ]
+    def white_box(subject: Subject) -> list[Sweep]:
+        effort, random = (settings.steps, settings.attack_draws), subject.model.profile(data.evaluation[:3].load()).random
+        aware = sweeps.adaptive(MEASURES[0 if random else 1], None, max(settings.pgd_eps), *effort)
+        return [sweeps.fgsm(settings.eps, settings.draws), sweeps.iterated(settings.pgd_eps, *effort), aware]
+
     used = {name: scores.PLAIN[name] for name in (*MEASURES, "max_softmax")}
-    plans = [Plan(subject, [*shared(subject), *white_box], used, list(used)) for subject in subjects]
+    plans = [Plan(subject, [*shared(subject), *white_box(subject)], used, list(used)) for subject in subjects]
     judge = Judge(settings.draws, settings.seed, settings.seeds, examples=Path(examples) if examples else None)
     measured = judge.run(runner, plans, data.evaluation)
     rows = tabulate(plans, measured)
     rows += _distances(runner, subjects[0], shared(subjects[0]), data, population, fingerprint, settings.seed)
     facts = record(settings, data, groups, population=len(population.inputs), held_out=data.training is None)
-    return Results("footprints", tidy(rows), facts, runner.key(), measured)
+    return Results("footprints", tidy(rows), facts | contents(plans), runner.key(), measured)
 
 
 def population_of(data: Data) -> noise.Population:

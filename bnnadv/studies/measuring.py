@@ -12,7 +12,7 @@ from bnnadv.attacks.norms import length
 from bnnadv.data import Inputs
 from bnnadv.detection.detector import stream_predictions
 from bnnadv.detection.scores import Score
-from bnnadv.draws import derive, generator
+from bnnadv.draws import Stream, derive, generator
 from bnnadv.posterior import Posterior
 from bnnadv.prediction import Prediction
 from bnnadv.studies.preparation import Subject, batch_of, judge_seed, save_examples
@@ -36,6 +36,14 @@ class Plan:
     facts: Any
 
 
+def contents(plans: list[Plan]) -> dict[str, list[str]]:
+    """The names of the scores and of the attacks, for a study's settings."""
+    return {
+        "scores": list(dict.fromkeys(name for plan in plans for name in plan.scores)),
+        "attacks": list(dict.fromkeys(sweep.name for plan in plans for sweep in plan.sweeps if sweep.attack)),
+    }
+
+
 @dataclass(frozen=True)
 class Judge:
     draws: int
@@ -44,16 +52,22 @@ class Judge:
     noisy_negatives: bool = False
     examples: Path | None = None
 
-    def measure(self, model: Posterior, x: Tensor, y: Tensor, scores: dict[str, Score]) -> Arrays:
-        """Each score and ``wrong``, as ``(seeds, 1 + RESAMPLES, inputs)``, and the first seed's calibration."""
+    def streams(self) -> list[Stream]:
+        return [Stream(judge_seed(self.seed, number)) for number in range(self.seeds)]
+
+    def measure(self, model: Posterior, x: Tensor, y: Tensor, scores: dict[str, Score], streams: list[Stream]) -> Arrays:
+        """Each score and ``wrong``, as ``(seeds, 1 + RESAMPLES, inputs)``, and each seed's calibration.
+
+        Calls on one model may share their ``streams``, which then keep the sampled noise if it fits.
+        """
         centre = any(score.centre for score in scores.values())
         exact = model.profile(x).needed(self.draws + 1) <= self.draws
         by_seed = []
-        for seed in (judge_seed(self.seed, number) for number in range(self.seeds)):
+        for stream in streams:
             parts, start = [], 0
-            for prediction in stream_predictions(model, x, self.draws, seed, centre):
+            for prediction in stream_predictions(model, x, self.draws, stream, centre):
                 draws, inputs, _ = prediction.logits.shape
-                picks = torch.randint(draws, (RESAMPLES, draws), generator=generator(seed, "resamples"))
+                picks = torch.randint(draws, (RESAMPLES, draws), generator=generator(stream.seed, "resamples"))
                 variants = [prediction, *(prediction if exact else prediction.under(pick) for pick in picks)]
                 parts.append(_reduce(variants, y[start : start + inputs], scores))
                 start += inputs
@@ -66,13 +80,13 @@ class Judge:
 
         def compute() -> Arrays:
             batch = Batch(subject, *batch_of(subject, inputs), start, derive(self.seed, sweep.name, start))
-            arrays = {}
+            arrays, streams = {}, self.streams()
             for index, x in enumerate(sweep.make(batch)):
-                found = self.measure(subject.model, x, batch.y, scores) | {"l2": length(x - batch.x)}
+                found = self.measure(subject.model, x, batch.y, scores, streams) | {"l2": length(x - batch.x)}
                 if start == 0:
                     found["example"] = x[0, ..., None]
                 if sweep.attack and self.noisy_negatives:
-                    noisy = self.measure(subject.model, equally_noisy(batch, x), batch.y, scores)
+                    noisy = self.measure(subject.model, equally_noisy(batch, x), batch.y, scores, streams)
                     found |= {f"noisy.{name}": noisy[name] for name in noisy if name.startswith("score.")}
                 if sweep.attack and self.examples:
                     name = " ".join(filter(None, [sweep.name, sweep.score, f"{sweep.strengths[index]:g}"]))

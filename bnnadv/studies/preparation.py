@@ -59,9 +59,10 @@ def settle(kind: type[S], given: dict[str, Any], data: Data) -> S:
 def as_data(data: Any, like: Posterior, labelled: bool = True) -> Data:
     """`Data` from a name or path, a tensor or array, a pair ``(x, y)`` or a DataLoader."""
     if data is None or isinstance(data, str | Path):
-        shape = like.input_shape if labelled else None
-        classes = like.profile(like.anchor.new_zeros(1, *shape)).classes if shape else None
-        data = datasets.load(data, shape=like.input_shape, framing=like.framing, classes=classes)
+        def classes(shape: tuple[int, ...]) -> int:
+            return like.profile(like.anchor.new_zeros(1, *shape).clamp(*like.bounds)).classes
+
+        data = datasets.load(data, shape=like.input_shape, framing=like.framing, classes=classes if labelled else None)
     data = data if isinstance(data, Data) else Data("the given data", as_inputs(data))
     if not len(data.evaluation):
         raise ValueError(f"{data.name} has only a training split; a study needs test inputs")

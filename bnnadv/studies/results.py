@@ -9,6 +9,8 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
+from bnnadv import checks
+
 COLUMNS = ["model", "set", "strength", "score", "positives", "negatives", "versus", "metric", "value", "low", "high", "n"]
 Row = dict[str, Any]
 
@@ -34,6 +36,48 @@ class Results:
     def models(self) -> list[str]:
         """The models' names, without the single checkpoints of a pooled model."""
         return list(self.settings["models"])
+
+    @property
+    def scores(self) -> list[str]:
+        return list(self.settings.get("scores", ()))
+
+    @property
+    def common_score(self) -> str:
+        """The first score that all the models have, if there is one."""
+        having = self.select(metric="mean", model=self.models).groupby("score")["model"].nunique()
+        return max(self.scores, key=having.get)
+
+    @property
+    def attacks(self) -> list[str]:
+        """The names of the image sets that are attacks."""
+        return list(self.settings.get("attacks", ()))
+
+    @property
+    def sets(self) -> list[tuple[str, float]]:
+        """Each image set's name and strength."""
+        return list(dict.fromkeys((name, strength) for _, name, strength in self.arrays))
+
+    def _checkpoint(self, model: str) -> str:
+        return model if any(key[0] == model for key in self.arrays) else f"{model} #1"
+
+    def has(self, set: str, model: str | None = None) -> bool:
+        """Whether this model, or any, met the image set."""
+        name = model and self._checkpoint(model)
+        return any(key[1] == set and name in (None, key[0]) for key in self.arrays)
+
+    def strengths(self, set: str) -> list[float]:
+        checks.choice("set", set, dict.fromkeys(name for name, _ in self.sets))
+        return sorted(strength for name, strength in self.sets if name == set)
+
+    def nearest(self, set: str, strength: float) -> float:
+        return min(self.strengths(set), key=lambda own: abs(own - strength))
+
+    def inputs(self, model: str, set: str, strength: float) -> dict[str, Tensor]:
+        """The arrays of one model on one set; of a pooled model, its first checkpoint's."""
+        key = self._checkpoint(checks.choice("model", model, [*self.models, *(key[0] for key in self.arrays)])), set, strength
+        if key not in self.arrays:
+            raise ValueError(f"{model} did not meet {set} at strength {strength}; the strengths are {self.strengths(set)}")
+        return self.arrays[key]
 
 
 def tidy(rows: Iterable[Row], extra: Iterable[str] = ()) -> pd.DataFrame:

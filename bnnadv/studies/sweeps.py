@@ -23,6 +23,7 @@ from bnnadv.studies.preparation import Subject, describe
 
 CLEAN, FGSM, BLACK_BOX, PGD, CW, ADAPTIVE, GAUSSIAN = "Clean", "FGSM", "Black-box FGSM", "PGD", "C&W", "Adaptive", "Gaussian"
 CW_SEARCHES = 4
+SURROGATE_INPUTS, SURROGATE_DRAWS = 200, 10
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,12 @@ def nearest(steps: int, draws: int, judge_draws: int) -> Sweep:
     return Sweep(CW, lambda b: [cw(b.subject.model, b.x, b.y, seed=b.seed, **options)], facts=options, attack=True)
 
 
-def adaptive(score: str, detector: Detector, eps: float, steps: int, draws: int) -> Sweep:
+def adaptive(score: str, detector: Detector | None, eps: float, steps: int, draws: int) -> Sweep:
+    """Without a ``detector``, the attacker aims to get below the median score of its own clean inputs."""
+
     def make(b: Batch) -> list[Tensor]:
-        return [evade(b.subject.model, b.x, b.y, eps, steps=steps, draws=draws, detector=detector, targets=0, seed=b.seed)]
+        own = detector or Detector.fit(b.subject.model, b.x[:SURROGATE_INPUTS], score, 0.5, draws=SURROGATE_DRAWS, seed=b.seed)
+        return [evade(b.subject.model, b.x, b.y, eps, steps=steps, draws=draws, detector=own, targets=0, seed=b.seed)]
 
     return Sweep(ADAPTIVE, make, (eps,), (steps, draws), attack=True, score=score)
 

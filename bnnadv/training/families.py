@@ -76,6 +76,8 @@ def train(
         course.run(_learner(network, recipe, len(x)), Path(checkpoint) if checkpoint else None, progress)
         for key, tensor in network.state_dict().items():
             if key not in ("mean", "std"):
+                if not tensor.half().isfinite().all():
+                    raise ValueError("training diverged: some weights are huge; try a smaller batch, rate or pixel_scale")
                 tensor.copy_(tensor.half())
         return network.posterior()
 

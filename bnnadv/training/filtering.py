@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bnnadv.models.pbp import PBP, Layer, Moments, propagate
+from bnnadv.products import linear
 from bnnadv.recipes import Recipe
 
 LOGIT_DRAWS = 50
@@ -33,6 +34,11 @@ def evidence(logits: Moments, y: Tensor, draws: int = LOGIT_DRAWS) -> tuple[Tens
     return log_z, (weight * slope).sum(0), (weight * (slope.square() - p * (1 - p))).sum(0) / 2
 
 
+def _summed(outputs: Tensor, inputs: Tensor) -> Tensor:
+    """The sum of each example's outer product."""
+    return linear(outputs.T, inputs.T)
+
+
 def absorb(weights: Moments, h: Tensor, u: Tensor | None, a: Tensor, b: Tensor) -> None:
     """One layer's update, in place. ``a`` and ``b`` are log Z's gradients in its outputs' means and variances.
 
@@ -42,12 +48,12 @@ def absorb(weights: Moments, h: Tensor, u: Tensor | None, a: Tensor, b: Tensor) 
     mean, variance = weights
     a, b = a / math.sqrt(mean.shape[1]), b / mean.shape[1]
     h = F.pad(h, (0, 1), value=1.0)
-    slope, curvature = a.T @ h, (a.square() - 2 * b).T @ h.square()
+    slope, curvature = _summed(a, h), _summed(a.square() - 2 * b, h.square())
     if u is not None:
         u = F.pad(u, (0, 1))
-        through_variance = b.T @ u
+        through_variance = _summed(b, u)
         slope.addcmul_(mean, through_variance, value=2)
-        cross = ((a * b).T @ (h * u)).addcmul_(mean, b.square().T @ u.square())
+        cross = _summed(a * b, h * u).addcmul_(mean, _summed(b.square(), u.square()))
         curvature.addcmul_(mean, cross, value=4).sub_(through_variance, alpha=2)
     shrink = curvature.mul_(variance).neg_().add_(1)
     if not (shrink.amin() > 0 and (slope.sum() + shrink.sum()).isfinite()):

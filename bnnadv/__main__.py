@@ -1,0 +1,3 @@
+from bnnadv.cli import main
+
+main()

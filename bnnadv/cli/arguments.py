@@ -1,0 +1,182 @@
+"""The commands and their flags."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, make_dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+from tyro.conf import FlagCreatePairsOff, OmitArgPrefixes, Positional, UseAppendAction, arg
+
+from bnnadv import settings
+from bnnadv.recipes import Recipe
+
+FAMILIES = ("mnist-bbb", "mnist-dropout", "mnist-pbp", "mnist-vmg")
+# Both "--flag a b" and "--flag a --flag b" work, so that a repeated flag never drops a value.
+Several = Annotated[tuple[tuple[str, ...], ...], UseAppendAction, arg(metavar="TEXT [TEXT ...]", help_behavior_hint="")]
+
+
+def flat(several: Several) -> list[str]:
+    return [item for group in several for item in group]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    device: str = "auto"
+    """cpu, cuda or cuda:N; auto takes a GPU if there is one."""
+    quiet: FlagCreatePairsOff[bool] = False
+    """Show no progress bar."""
+    traceback: FlagCreatePairsOff[bool] = False
+    """Show where an error was raised."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study(Job):
+    data: str | None = None
+    """mnist (downloads it), an IDX folder, an .npz file or a folder of images. By default, the embedded digits."""
+    out: Path | None = None
+    """The folder for the report and the finished shards. By default, out/COMMAND."""
+    weights: Path | None = None
+    """A state_dict, for a module:function model or in place of a backbone's download."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attacking(Study):
+    save_examples: FlagCreatePairsOff[bool] = False
+    """Keep the adversarial examples, as floats, under OUT/examples."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfModels(Attacking):
+    model: Annotated[Several, arg(aliases=["--models"])] = ()
+    """Zoo names, saved files or package.module:function. NAME=A,B pools checkpoints. By default, the zoo's."""
+    source: str | None = None
+    """The model that black-box attacks come from. By default, mnist-cnn on digits, or a hyBCNN's base."""
+    mean: tuple[float, ...] = ()
+    """For a module:function model, the mean to subtract from each channel."""
+    std: tuple[float, ...] = ()
+    """The deviation to divide each channel by."""
+    bounds: tuple[float, float] | None = None
+    """The range of its raw inputs: 0 1 by default, or none none for unbounded data."""
+    shape: tuple[int, ...] = ()
+    """The shape of one of its inputs, to cut images to."""
+    output: str | None = None
+    """The index or key of the logits in what it returns."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprints(settings.Footprints, OfModels):
+    """Show how uncertainty responds to attacks and noise (Rawat et al. 2017)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detect(settings.Detection, OfModels):
+    """Measure how well each score detects each attack, up to an attacker who knows it."""
+
+    attack: Several = ()
+    """Attacks of your own: NAME=package.module:function, or NAME=FILE.npz with one example for each input."""
+    outliers: Several = ()
+    """Other data sets to offer as positives: NAME=DATA."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit(settings.Auditing, OfModels):
+    """Take each input's worst case over all attacks, and check that the attacks worked."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hybcnn(settings.Hybcnn, Attacking):
+    """Produce Khong et al.'s tables for ImageNet networks, with the adaptive attack beside theirs."""
+
+    backbone: Annotated[Several, arg(aliases=["--backbones"])] = ()
+    """Rows of the zoo, or timm names. By default, resnet18."""
+    paper: FlagCreatePairsOff[bool] = False
+    """Use the paper's full settings wherever no flag sets another."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tune(settings.Tuning, Study):
+    """Search for hyBCNN's alpha and beta (Khong et al.'s Algorithm 1)."""
+
+    backbone: str = "resnet18"
+    """A row of the zoo, or a timm name."""
+
+
+def _optional(name: str, kind: Any) -> tuple[str, Any, Any]:
+    hint = arg(help=f"The recipe's {name.replace('_', ' ')}.", help_behavior_hint="")
+    return name, Annotated[kind | None, hint], field(default=None)
+
+
+Changes: Any = make_dataclass(
+    "Changes", [_optional(f.name, f.type) for f in fields(Recipe) if f.name != "family"], frozen=True
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Job):
+    """Train a family on a data set, and save it with its card."""
+
+    name: Positional[str]
+    """bbb, dropout, pbp, vmg, cnn or robust, with or without "mnist-"."""
+    data: str
+    """mnist (downloads it), an IDX folder, an .npz file or a folder of images."""
+    out: Path | None = None
+    """The file to write. By default, NAME.safetensors."""
+    overwrite: FlagCreatePairsOff[bool] = False
+    """Replace that file if it exists."""
+    seed: int = 0
+    validation: int = 0
+    """How many training inputs to hold out and report on."""
+    checkpoint: Path | None = None
+    """A file that each epoch is saved to. The same command resumes from it."""
+    bounds: tuple[float, float] = (0, 1)
+    """The range of the raw inputs, or none none for unbounded data."""
+    shape: tuple[int, ...] = ()
+    """The shape to cut images to."""
+    changes: Annotated[Changes, OmitArgPrefixes] = field(default_factory=Changes)
+    """Changes to the recipe, which `bnnadv zoo NAME` shows."""
+
+
+@dataclass(frozen=True)
+class Zoo:
+    """List the zoo's models, or show one's card."""
+
+    name: Positional[str | None] = None
+
+
+COMMANDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Footprints, Detect, Audit, Hybcnn, Tune, Train, Zoo)}
+
+
+def number(text: str) -> float:
+    """A decimal number or a fraction such as 8/255."""
+    top, slash, bottom = text.partition("/")
+    if slash and not float(bottom):
+        raise ValueError(f"{text} divides by zero")
+    return float(top) / float(bottom if slash else 1)
+
+
+def _bounds(texts: list[str]) -> tuple[float, float]:
+    low, high = (number(end if text.lower() == "none" else text) for text, end in zip(texts, ("-inf", "inf"), strict=True))
+    return low, high
+
+
+def parse(argv: Sequence[str]) -> Any:
+    """The command's dataclass. Only the named command's flags are built, which keeps ``--help`` quick."""
+    from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
+
+    registry = ConstructorRegistry()
+    specs = {
+        float: PrimitiveConstructorSpec(
+            1, "NUMBER", lambda texts: number(texts[0]), lambda v: isinstance(v, float | int), lambda v: [f"{v:.4g}"]
+        ),
+        tuple[float, float]: PrimitiveConstructorSpec(
+            2, "LOW HIGH", _bounds, lambda v: isinstance(v, tuple), lambda v: [f"{end:g}" for end in v]
+        ),
+    }
+    registry.primitive_rule(lambda info: specs.get(info.type))  # type: ignore[arg-type,return-value]
+    if argv and argv[0] in COMMANDS:
+        return tyro.cli(COMMANDS[argv[0]], args=argv[1:], prog=f"bnnadv {argv[0]}", registry=registry)
+    about = "Does a Bayesian network's uncertainty detect adversarial inputs, even against an attacker who knows it?"
+    return tyro.extras.subcommand_cli_from_dict(
+        COMMANDS, args=argv or ["--help"], prog="bnnadv", description=about, registry=registry
+    )
