@@ -103,8 +103,7 @@ class Draws:
         """For a finite posterior, each draw's member and lap. Every lap is a fresh seeded permutation."""
         laps = {number // size for number in self.numbers}
         orders = {
-            lap: torch.randperm(size, generator=generator(self.stream.seed, "members", lap)).tolist()
-            for lap in laps
+            lap: torch.randperm(size, generator=generator(self.stream.seed, "members", lap)).tolist() for lap in laps
         }
         return [(orders[number // size][number % size], number // size) for number in self.numbers]
 
@@ -112,7 +111,9 @@ class Draws:
         """Gaussian weights, ``(draws, *mean.shape)``; the first axis of ``mean`` counts the outputs."""
         if not is_wide(mean):
             return torch.addcmul(mean, std, self.normal(site, tuple(mean.shape), mean))
-        windows, signs = (c[0][None] if len(c) == 1 else torch.stack(c) for c in zip(*self.windows(site, mean), strict=True))
+        windows, signs = (
+            c[0][None] if len(c) == 1 else torch.stack(c) for c in zip(*self.windows(site, mean), strict=True)
+        )
         spread = windows * std
         return torch.addcmul(mean, spread, signs[:, None], out=spread)
 
@@ -140,9 +141,7 @@ class Draws:
             pool, offsets, signs = self.stream.page(site, page, make, like)
             yield pool[offsets[slot] : offsets[slot] + like.numel()].view(like.shape), signs[slot]
 
-    def _paged(
-        self, sampler: Callable[..., Tensor], site: Hashable, shape: tuple[int, ...], like: Tensor
-    ) -> Tensor:
+    def _paged(self, sampler: Callable[..., Tensor], site: Hashable, shape: tuple[int, ...], like: Tensor) -> Tensor:
         per_page = max(1, min(PAGE_DRAWS, PAGE_FLOATS // max(1, math.prod(shape))))
 
         def make(source: torch.Generator) -> Tensor:

@@ -46,7 +46,7 @@ class Recipe:
 RECIPES = {
     "mnist-bbb": Recipe("bbb", (1200, 1200), epochs=14, batch=400, pixel_scale=255 / 126, kl_weight=0.1),
     "mnist-dropout": Recipe("lenet", (500,), epochs=10, batch=128, channels=(20, 50), dropout=0.5, weight_decay=0.05),
-    "mnist-pbp": Recipe("pbp", (400, 400), epochs=16, batch=32, pixel_scale=0),
+    "mnist-pbp": Recipe("pbp", (400, 400), epochs=24, batch=128),
     "mnist-vmg": Recipe("vmg", (400, 400), epochs=20, batch=200, pseudo=100),
     "mnist-cnn": Recipe("lenet", (128,), epochs=6, batch=128, rate=4e-3, channels=(16, 32), conv_relu=True),
     "mnist-robust": Recipe(

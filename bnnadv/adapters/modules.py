@@ -80,7 +80,9 @@ class Wrapped(Posterior):
             features = program.parts.stem(probe)
         self._programs[x.shape[1:]] = self._programs[_shapes(features)] = program
         parts = program.parts
-        return Profile(logits.shape[1], *parts.costs, random=parts.random, centre=parts.centre is not None, unformed=parts.unformed)
+        return Profile(
+            logits.shape[1], *parts.costs, random=parts.random, centre=parts.centre is not None, unformed=parts.unformed
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy works its programs out anew."""

@@ -2,19 +2,20 @@
 
 1. *Batched*: the graph is split, and all its noise is ours, so a block of draws runs as one batch.
 2. *Looped*: some noise comes from torch's global generator, which is seeded for each draw. If that noise
-   depends on an input's place in the batch, ``vmap`` gives every input the first place's. The graph is still
-   split if it can be traced; otherwise the whole network is the head.
+   depends on an input's place in the batch, every input is given the first place's: by sharing dropout masks,
+   or else through ``vmap``. The graph is still split if it can be traced; otherwise the whole network is the head.
 """
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.func import vmap
+from torch.overrides import TorchFunctionMode
 
 from bnnadv.adapters import rewrites, tracing
 from bnnadv.adapters.layers import RandomLayer, sampling
@@ -22,10 +23,25 @@ from bnnadv.adapters.splitting import Split, split
 from bnnadv.draws import Draws, Stream, derive, global_seed
 
 
+class _SharedMasks(TorchFunctionMode):
+    """Inside, dropout draws one mask for the whole batch. Dropout along another first axis is left alone."""
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.inputs = inputs
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func not in rewrites.DROPOUTS or len(args[0]) != self.inputs:
+            return func(*args, **(kwargs or {}))
+        mask = func(args[0].new_ones(1, *args[0].shape[1:]), **kwargs)
+        return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
+
+
 @dataclass(frozen=True)
 class Program:
     parts: Split
     looped: bool = False
+    masks: Callable[[int], AbstractContextManager[Any]] = nullcontext
     isolated: bool = False
 
     def logits(self, features: tuple[Tensor, ...], draws: Draws) -> Tensor:
@@ -41,7 +57,8 @@ class Program:
         seed = derive(draw.stream.seed, "hidden", draw.numbers.start)
         with global_seed(seed, features[0].device), sampling(draw, 1 if self.isolated else len(features[0])):
             if not self.isolated:
-                return self.parts.head(*features)[0]
+                with self.masks(len(features[0])):
+                    return self.parts.head(*features)[0]
             return vmap(lambda *row: self.parts.head(*(f[None] for f in row))[0][0], randomness="same")(*features)
 
     def centre(self, features: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -126,13 +143,14 @@ def _batched(traced: fx.GraphModule, probe: Tensor) -> Program | None:
 
 
 def _isolated(program: Program, probe: Tensor, expected: Tensor) -> Program:
-    """``program`` under ``vmap``, if its noise follows the place in the batch and nothing else mixes inputs."""
+    """``program`` with the same noise at every place in the batch, unless the network mixes its inputs."""
     with suppress(Exception):
         other_mates = program.run(torch.cat([probe[:1], probe[:1], probe[:1]]))
         if not _same(program.run(probe[1:]), expected[:, 1:]) and _same(other_mates[:, :1], expected[:, :1]):
-            isolated = replace(program, isolated=True)
-            if _same(isolated.run(probe[1:]), isolated.run(probe)[:, 1:]):
-                return isolated
+            for candidate in (replace(program, masks=_SharedMasks), replace(program, isolated=True)):
+                with suppress(Exception):
+                    if _same(candidate.run(probe[1:]), candidate.run(probe)[:, 1:]):
+                        return candidate
     return program
 
 

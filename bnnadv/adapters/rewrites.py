@@ -12,7 +12,8 @@ from bnnadv.adapters.layers import DenseMoments, Dropout, DropoutLinear, FromMom
 from bnnadv.adapters.tracing import called_module
 
 NARROW = 32  # dropout masks are folded into a linear layer of up to this many outputs
-_CHANNEL_RANKS: dict[Any, int | None] = {
+# For each kind of dropout, the rank of the tensors whose channels it drops; None if it drops single units.
+DROPOUTS: dict[Any, int | None] = {
     nn.Dropout: None, F.dropout: None, nn.Dropout1d: 3, F.dropout1d: 3,
     nn.Dropout2d: 4, F.dropout2d: 4, nn.Dropout3d: 5, F.dropout3d: 5,
 }  # fmt: skip
@@ -36,8 +37,8 @@ def number_dropout(traced: fx.GraphModule) -> None:
     for node in traced.graph.nodes:
         module = called_module(traced, node)
         kind = node.target if module is None else type(module)
-        if kind in _CHANNEL_RANKS and node.meta["hidden"] and node.meta["batched"] and node.args:
-            p, rank = getattr(module, "p", node.kwargs.get("p")), _CHANNEL_RANKS[kind]
+        if kind in DROPOUTS and node.meta["hidden"] and node.meta["batched"] and node.args:
+            p, rank = getattr(module, "p", node.kwargs.get("p")), DROPOUTS[kind]
             if isinstance(p, float | int) and rank in (None, len(node.meta["shape"])):
                 _become(traced, node, Dropout(p, channels=rank is not None), node.args[0])
                 node.meta["hidden"] = False

@@ -24,11 +24,15 @@ def load_weights(module: nn.Module, path: str | Path) -> None:
         ) from error
     if not isinstance(state, Mapping):
         raise ValueError(f"{path} holds a {type(state).__name__}, not a state_dict")
-    state = next((state[k] for k in ("state_dict", "model_state_dict", "model") if isinstance(state.get(k), Mapping)), state)
+    state = next(
+        (state[k] for k in ("state_dict", "model_state_dict", "model") if isinstance(state.get(k), Mapping)), state
+    )
     wanted = module.state_dict().keys()
     # DataParallel adds a prefix, and a frozen torchbnn layer its noise.
     state = {key if key in wanted else str(key).removeprefix("module."): value for key, value in state.items()}
-    state = {key: value for key, value in state.items() if key in wanted or not key.endswith(("weight_eps", "bias_eps"))}
+    state = {
+        key: value for key, value in state.items() if key in wanted or not key.endswith(("weight_eps", "bias_eps"))
+    }
     try:
         module.load_state_dict(state)
     except RuntimeError as error:

@@ -161,7 +161,9 @@ def _stealthy(slope: Slope, detector: Detector, guard: Queries, ball: Ball) -> S
         slack = torch.full_like(margin, -1.0)
         if (wrong := margin > 0).any():
             at = point[wrong]
-            quieter, slack[wrong] = guard.slope(at, margin[wrong], Objective(lowered, None, scorer.centre), detector.slack)
+            quieter, slack[wrong] = guard.slope(
+                at, margin[wrong], Objective(lowered, None, scorer.centre), detector.slack
+            )
             weight = per_input((margin[wrong] / SECURE).clamp_max(1) * MOST_STEALTH, at)
             ends = (unit(ball.feasible(at, g.nan_to_num(0.0, 0.0, 0.0))) for g in (gradient[wrong], quieter))
             gradient[wrong] = torch.lerp(*ends, weight)

@@ -76,7 +76,8 @@ class Queries:
                 chunk, labels = x[rows].detach().clone().requires_grad_(), y[rows].clone()
                 features = self.model.stem(chunk)
                 differentiate = _streamed if objective.log_weight else _whole
-                gradient[rows], prediction = differentiate(sampler, chunk, features, labels, objective)
+                slope, prediction = differentiate(sampler, chunk, features, labels, objective)
+            gradient[rows] = slope
             measured.append(measure(prediction, labels))
         return gradient, torch.cat(measured)
 

@@ -35,7 +35,11 @@ def square(
     All queries use the same ``draws`` draws, so that their differences are not drowned in Monte Carlo noise.
     """
     task, given = prepare(model, x, y, Goal(targeted, k, rule), seed)
-    ball, queries, draws = Ball.of(norm, eps, model.bounds), checks.count("queries", queries), checks.count("draws", draws)
+    ball, queries, draws = (
+        Ball.of(norm, eps, model.bounds),
+        checks.count("queries", queries),
+        checks.count("draws", draws),
+    )
     return carry_out(lambda part: random_search(part, ball, queries, draws), task, given)
 
 

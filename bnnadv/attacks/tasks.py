@@ -49,7 +49,9 @@ class Task:
         )
 
 
-def prepare(model: Posterior, x: Any, y: Any, goal: Goal, seed: int | None, judge_draws: int = JUDGE_DRAWS) -> tuple[Task, Tensor]:
+def prepare(
+    model: Posterior, x: Any, y: Any, goal: Goal, seed: int | None, judge_draws: int = JUDGE_DRAWS
+) -> tuple[Task, Tensor]:
     """The checked task, and ``x`` as the caller gave it. Without labels, the model's own serve."""
     if isinstance(x, DataLoader) and y is None:
         x, y = checks.from_loader(x)

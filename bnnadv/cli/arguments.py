@@ -144,7 +144,9 @@ class Zoo:
     name: Positional[str | None] = None
 
 
-COMMANDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Footprints, Detect, Audit, Hybcnn, Tune, Train, Zoo)}
+COMMANDS: dict[str, Any] = {
+    kind.__name__.lower(): kind for kind in (Footprints, Detect, Audit, Hybcnn, Tune, Train, Zoo)
+}
 
 
 def number(text: str) -> float:
@@ -156,7 +158,9 @@ def number(text: str) -> float:
 
 
 def _bounds(texts: list[str]) -> tuple[float, float]:
-    low, high = (number(end if text.lower() == "none" else text) for text, end in zip(texts, ("-inf", "inf"), strict=True))
+    low, high = (
+        number(end if text.lower() == "none" else text) for text, end in zip(texts, ("-inf", "inf"), strict=True)
+    )
     return low, high
 
 

@@ -57,7 +57,9 @@ def _study(args: Any, device: str, out: Path) -> studies.Results:
     common |= {"source": source, "examples": examples([model.fingerprint() for model in every])}
     if isinstance(args, arguments.Detect):
         attacks = {n: specs.attack(s, every[0].input_shape) for n, s in specs.by_name(flat(args.attack)).items()}
-        return studies.detection(models, args.data, attacks=attacks, outliers=specs.by_name(flat(args.outliers)), **common)
+        return studies.detection(
+            models, args.data, attacks=attacks, outliers=specs.by_name(flat(args.outliers)), **common
+        )
     return (studies.audit if isinstance(args, arguments.Audit) else studies.footprints)(models, args.data, **common)
 
 

@@ -60,7 +60,9 @@ def _from_code(spec: str, args: OfModels, weights: Path | None) -> Posterior:
         raise TypeError(f"{spec} must return a torch module or a bnnadv posterior, got {type(module).__name__}")
     if isinstance(module, Posterior):
         if weights or args.mean or args.std or args.bounds or args.output:
-            raise ValueError(f"{spec} returns a finished posterior, so it takes no --weights, --mean, --std or --bounds")
+            raise ValueError(
+                f"{spec} returns a finished posterior, so it takes no --weights, --mean, --std or --bounds"
+            )
     else:
         if weights:
             load_weights(module, weights)

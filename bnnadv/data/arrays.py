@@ -33,7 +33,9 @@ def read_npz(path: Path, shape: tuple[int, ...] | None) -> dict[str, Inputs]:
     used = {f"{letter}{end}" for ends in _SPLITS.values() for end in ends for letter in "xy"}
     unlabelled = any(inputs.y is None for split, inputs in splits.items() if split != "reference")
     if not splits.keys() - {"reference"} or (unlabelled and keys.keys() - used) or {"x", "x_test"} <= keys.keys():
-        raise ValueError(f"{path} needs the keys x and y (or x_test, y_test, x_train, y_train), but has {list(keys.values())}")
+        raise ValueError(
+            f"{path} needs the keys x and y (or x_test, y_test, x_train, y_train), but has {list(keys.values())}"
+        )
     return splits
 
 

@@ -13,7 +13,20 @@ from bnnadv.data.photos import Photos, natural_shape
 Classes = int | Callable[[tuple[int, ...]], int] | None  # a model's classes, or those for an input shape
 _TABLES = (".csv", ".tsv")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
-_NOT_IMAGES = (*_TABLES, *_SPREADSHEETS, ".txt", ".md", ".json", ".xml", ".yaml", ".yml", ".db", ".ini", ".pdf", ".html")
+_NOT_IMAGES = (
+    *_TABLES,
+    *_SPREADSHEETS,
+    ".txt",
+    ".md",
+    ".json",
+    ".xml",
+    ".yaml",
+    ".yml",
+    ".db",
+    ".ini",
+    ".pdf",
+    ".html",
+)
 
 
 def visible(folder: Path) -> list[Path]:
@@ -27,14 +40,21 @@ def _is_image(path: Path) -> bool:
 
 
 def _images_below(folder: Path) -> list[Path]:
-    return [image for path in visible(folder) for image in (_images_below(path) if path.is_dir() else [path]) if _is_image(image)]
+    return [
+        image
+        for path in visible(folder)
+        for image in (_images_below(path) if path.is_dir() else [path])
+        if _is_image(image)
+    ]
 
 
 def _label_table(folder: Path, entries: list[Path]) -> Path | None:
     named = [p for p in entries if p.stem.lower() == "labels" and p.suffix.lower() in (*_TABLES, ".txt")]
     tables = named or [path for path in entries if path.suffix.lower() in _TABLES]
     if len(tables) > 1:
-        raise ValueError(f"{folder} holds several tables, {tables[0].name} and {tables[1].name}; keep one as labels.csv")
+        raise ValueError(
+            f"{folder} holds several tables, {tables[0].name} and {tables[1].name}; keep one as labels.csv"
+        )
     if not tables and (sheets := [path for path in entries if path.suffix.lower() in _SPREADSHEETS]):
         raise ValueError(f"{sheets[0]} looks like a label table; save it beside the images as labels.csv")
     return next(iter(tables), None)

@@ -55,7 +55,9 @@ def _key(name: str) -> str:
 def _columns(cells: list[str], images: dict[str, list[Path]]) -> tuple[int, int, bool] | None:
     """The file and label columns, and whether this row is their header; None if the table has not begun."""
     words = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
-    file, label = (next((words.index(w) for w in names if w in words), None) for names in (_FILE_COLUMNS, _LABEL_COLUMNS))
+    file, label = (
+        next((words.index(w) for w in names if w in words), None) for names in (_FILE_COLUMNS, _LABEL_COLUMNS)
+    )
     if file is not None and label is not None:
         return file, label, True
     filled = [index for index, cell in enumerate(cells) if cell]
@@ -85,7 +87,11 @@ def read_table(table: Path, paths: list[Path]) -> list[str]:
 
 
 def _match(
-    table: Path, rows: list[tuple[int, list[str]]], columns: tuple[int, int], images: dict[str, list[Path]], paths: list[Path]
+    table: Path,
+    rows: list[tuple[int, list[str]]],
+    columns: tuple[int, int],
+    images: dict[str, list[Path]],
+    paths: list[Path],
 ) -> list[str]:
     labels: dict[Path, str] = {}
     for line, cells in rows:

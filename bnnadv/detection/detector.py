@@ -144,7 +144,9 @@ class Detector:
         if (facts["score"] == "custom") != (score is not None):
             raise ValueError(f"{path} uses the {facts['score']} score; pass score= if and only if that is custom")
         calibration, fpr, draws, seed = state.pop("calibration"), facts["fpr"], facts["draws"], facts["seed"]
-        detector = cls(require_posterior(model), score or facts["score"], state, calibration, fpr, draws, seed, classifier)
+        detector = cls(
+            require_posterior(model), score or facts["score"], state, calibration, fpr, draws, seed, classifier
+        )
         if detector._weights() != facts["weights"]:
             raise ValueError(
                 f"{path} was fitted to other weights; pass the model (and classifier=) it was fitted to, or fit anew"
@@ -184,7 +186,9 @@ def fit_detectors(
         for name in {*names, *mixed} & set(scores.FITTED[:2]):
             state |= scores.fit_mahalanobis(name, run(inputs[order[:first]], 1, True), profile.classes)
         if mixed:  # on inputs of their own, since a Mahalanobis distance flatters those it was fitted to
-            values = _values([scores.build(name, state) for name in mixed], run(inputs[order[first:share]], draws, True))
+            values = _values(
+                [scores.build(name, state) for name in mixed], run(inputs[order[first:share]], draws, True)
+            )
             state |= {f"tail.{name}": scores.fit_tail(v) for name, v in zip(mixed, values, strict=True)}
         inputs = inputs[order[share:]]
     built = [scores.build(kind, state) for kind in kinds]

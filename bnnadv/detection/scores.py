@@ -125,7 +125,9 @@ def build(score: Any, state: State) -> Score:
     if name.endswith("mahalanobis"):
         return Score(name, lambda p: _mahalanobis(name, state, p), centre=True)
     if name == "combined":
-        parts = [(build(key.removeprefix("tail."), state), tail) for key, tail in sorted(state.items()) if "tail." in key]
+        parts = [
+            (build(key.removeprefix("tail."), state), tail) for key, tail in sorted(state.items()) if "tail." in key
+        ]
 
         def combined(prediction: Prediction) -> Tensor:
             return torch.stack([_surprise(tail, part.value(prediction)) for part, tail in parts]).logsumexp(0)

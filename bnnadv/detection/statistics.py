@@ -43,7 +43,9 @@ class Sample(NamedTuple):
     def minus(self, other: "Sample") -> "Sample":
         """The paired difference of two statistics of the same inputs."""
         variance = self.draw_variance + other.draw_variance
-        return Sample(self.value - other.value, self.influence - other.influence, variance, min(self.count, other.count))
+        return Sample(
+            self.value - other.value, self.influence - other.influence, variance, min(self.count, other.count)
+        )
 
 
 def wilson(share: float, count: float) -> Estimate:
@@ -117,7 +119,11 @@ def reliability(confidence: Array, correct: Array) -> tuple[Array, Array, Array]
     bins = np.minimum((confidence * BINS).astype(int), BINS - 1)
     counts = np.bincount(bins).astype(float)
     used = counts > 0
-    return np.bincount(bins, confidence)[used] / counts[used], np.bincount(bins, correct)[used] / counts[used], counts[used]
+    return (
+        np.bincount(bins, confidence)[used] / counts[used],
+        np.bincount(bins, correct)[used] / counts[used],
+        counts[used],
+    )
 
 
 def calibration_error(confidence: Array, correct: Array) -> float:

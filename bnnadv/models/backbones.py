@@ -47,7 +47,9 @@ class Backbone:
             load_weights(network, weights)
         config = timm.data.resolve_data_config(network.pretrained_cfg)
         framing = Framing(config["crop_pct"], config["interpolation"])
-        return cls(name.removeprefix("hybcnn-"), network, config["input_size"], config["mean"], config["std"], framing, row)
+        return cls(
+            name.removeprefix("hybcnn-"), network, config["input_size"], config["mean"], config["std"], framing, row
+        )
 
     def noisy(self, alpha: float, beta: float, layers: str | Sequence[str] = "stem") -> Posterior:
         """`bwobl` of this network; with no noise, the network itself."""

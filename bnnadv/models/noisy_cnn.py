@@ -16,7 +16,20 @@ from bnnadv.posterior import Posterior
 
 _CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 # Sigmoids are left alone: in these networks they are gates, not activations.
-_ACTIVATIONS = {"relu", "relu6", "leakyrelu", "prelu", "elu", "selu", "gelu", "silu", "swish", "hardswish", "mish", "tanh"}
+_ACTIVATIONS = {
+    "relu",
+    "relu6",
+    "leakyrelu",
+    "prelu",
+    "elu",
+    "selu",
+    "gelu",
+    "silu",
+    "swish",
+    "hardswish",
+    "mish",
+    "tanh",
+}
 
 
 def bwobl(

@@ -14,6 +14,8 @@ from bnnadv.posterior import Centre, Features, Posterior
 from bnnadv.products import linear
 from bnnadv.schedule import Profile
 
+FIRST_SPREAD = 0.2  # of the first layer's initial means; larger ones leave random directions that FGSM exploits
+
 
 class Moments(NamedTuple):
     mean: Tensor
@@ -39,9 +41,9 @@ class Layer(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, spread: float) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.randn(outputs, inputs + 1))
+        self.register_buffer("mean", torch.randn(outputs, inputs + 1) * spread)
         self.register_buffer("std", torch.full((outputs, inputs + 1), math.sqrt(1.2)))
 
 
@@ -69,7 +71,9 @@ def propagate(h: Tensor, weights: list[Moments]) -> list[tuple[Tensor, Tensor | 
 class PBP(Network):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
-        self.layers = nn.ModuleList(Layer(*size) for size in architecture.dense_sizes())
+        self.layers = nn.ModuleList(
+            Layer(*size, 1.0 if depth else FIRST_SPREAD) for depth, size in enumerate(architecture.dense_sizes())
+        )
 
     def weights(self) -> list[Moments]:
         return [Moments(layer.mean, layer.std.square()) for layer in self.layers if isinstance(layer, Layer)]

@@ -24,7 +24,7 @@ def _line(ax: Axes, rows: pd.DataFrame, colour: str, linestyle: str = "-") -> No
 
 
 def _axis_name(set: str) -> str:
-    return "Deviation σ" if set == GAUSSIAN else "Strength ε"  # noqa: RUF001
+    return "Deviation σ" if set == GAUSSIAN else "Strength ε"
 
 
 @styled
@@ -105,7 +105,9 @@ def footprint_sets(results: Results) -> list[tuple[str, float]]:
             strengths = list(dict.fromkeys(results.nearest(name, wanted) for wanted in (0.2, 0.5)))
         elif name == FGSM and results.has(PGD):
             strengths = [results.nearest(FGSM, results.strengths(PGD)[-1])]
-        chosen += [(name, value) for value in strengths[-2 if name in (BLACK_BOX, GAUSSIAN) else -1 :] if name != ADAPTIVE]
+        chosen += [
+            (name, value) for value in strengths[-2 if name in (BLACK_BOX, GAUSSIAN) else -1 :] if name != ADAPTIVE
+        ]
     return chosen
 
 
@@ -115,13 +117,22 @@ def footprint_grid(results: Results, measure: str = "mutual_information") -> Any
     sets, models = footprint_sets(results), results.models
     clean = results.inputs(models[0], CLEAN, 0)["example"]
     figure, axes = grid(len(models), len(sets), (0.95, 0.95), (0.1, 0.12), 0.55, 0.4 + 0.55 * style.is_image(clean))
-    top = max(float(arrays[f"score.{measure}"][0, 0].max()) for arrays in results.arrays.values() if f"score.{measure}" in arrays)
+    top = max(
+        float(arrays[f"score.{measure}"][0, 0].max())
+        for arrays in results.arrays.values()
+        if f"score.{measure}" in arrays
+    )
     for row, model in zip(axes, models, strict=True):
         for ax, (name, value) in zip(row, sets, strict=True):
             if results.has(name, model):
                 footprint(results, model, name, value, measure, ax)
             # Axes that really share their limits cost time quadratic in their number.
-            ax.set(xlim=(0, 1.04), ylim=(-0.04 * top - 1e-9, 1.04 * top + 1e-9), xticks=[0, 0.5, 1], xticklabels=["0", ".5", "1"])
+            ax.set(
+                xlim=(0, 1.04),
+                ylim=(-0.04 * top - 1e-9, 1.04 * top + 1e-9),
+                xticks=[0, 0.5, 1],
+                xticklabels=["0", ".5", "1"],
+            )
             ax.locator_params("y", nbins=3)
             ax.tick_params(labelleft=ax is row[0], labelbottom=model == models[-1], length=2)
         row[0].set_ylabel(model)
@@ -140,13 +151,17 @@ def distance(results: Results, ax: Axes | None = None) -> Any:
     """Figure 5: each image set's mean distance to its nearest training input."""
     ax, rows = panel(ax, 5.2), results.select(metric="distance")
     names = [name for name in rows["set"].unique() if name != CLEAN]
-    for name, colour, dashes in zip(names, ("#000000", *style.PALETTE[4:6], "#999999", "#444444"), ("-", "--", "-.", "--", ":"), strict=False):
+    for name, colour, dashes in zip(
+        names, ("#000000", *style.PALETTE[4:6], "#999999", "#444444"), ("-", "--", "-.", "--", ":"), strict=False
+    ):
         own = rows[rows["set"] == name]
         if own["strength"].max():
             _line(ax, rows[rows["set"].isin([CLEAN, name])], colour, dashes)
             ax.lines[-1].set_label(name)
         else:
             ax.axhline(own["value"].iloc[0], color=colour, linestyle=dashes, label=name)
-    ax.set(xlabel="Strength (ε or σ)", ylabel="Distance to the nearest training input\n(root mean square)", ylim=(0, None))  # noqa: RUF001
+    ax.set(
+        xlabel="Strength (ε or σ)", ylabel="Distance to the nearest training input\n(root mean square)", ylim=(0, None)
+    )
     ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     return ax.figure

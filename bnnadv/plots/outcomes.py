@@ -52,7 +52,9 @@ def worst_case(results: Results, ax: Axes | None = None) -> Any:
 @styled
 def audit_bars(results: Results, ax: Axes | None = None) -> Any:
     """An audit's clean accuracy, robust accuracy and undetected error."""
-    metrics = {name: words(name) for name in ("clean_accuracy", "robust_accuracy", "undetected_error", "false_alarm_rate")}
+    metrics = {
+        name: words(name) for name in ("clean_accuracy", "robust_accuracy", "undetected_error", "false_alarm_rate")
+    }
     ax = _bars(ax, results.table, "metric", metrics, "model", style.colours(results))
     ax.set_title(f"{set_name(*results.sets[0])}: each input's worst case, detector-aware attacks included")
     return ax.figure
@@ -87,5 +89,7 @@ def transfer(results: Results, ax: Axes | None = None) -> Any:
         raise ValueError("these results hold no transfer matrix; it needs a detection study of two models or more")
     heat(ax, rows.pivot(index="positives", columns="model", values="value").loc[results.models, results.models])
     ax.set_xticklabels(results.models, rotation=25, ha="right")
-    ax.set(ylabel="Made for", xlabel="Judged by", title=f"Accuracy (%) under {set_name('PGD', rows['strength'].iloc[0])}")
+    ax.set(
+        ylabel="Made for", xlabel="Judged by", title=f"Accuracy (%) under {set_name('PGD', rows['strength'].iloc[0])}"
+    )
     return ax.figure

@@ -28,7 +28,9 @@ def _draw(
             positive = positive[successes(arrays, clean, score)]
         if negative is not None and len(positive) >= FEWEST:
             width = 1.2 if linestyle == "-" else 0.9
-            ax.plot(*statistics.roc(negative[0, 0].numpy(), positive), color=colour, linestyle=linestyle, linewidth=width)
+            ax.plot(
+                *statistics.roc(negative[0, 0].numpy(), positive), color=colour, linestyle=linestyle, linewidth=width
+            )
             drawn = True
     return drawn
 
@@ -68,7 +70,9 @@ def roc(
     drawn = [_draw(ax, results, score, where, positives, negatives, dashes) for where, dashes in lines]
     _frame(ax, any(drawn), f"{words(score)}: {positives} inputs against {negatives}")
     ax.set(xlabel="False positive rate", ylabel="True positive rate")
-    style.legend(ax, results, [(set_name(*where), dashes) for where, dashes in lines], loc="center left", bbox_to_anchor=(1, 0.5))
+    style.legend(
+        ax, results, [(set_name(*where), dashes) for where, dashes in lines], loc="center left", bbox_to_anchor=(1, 0.5)
+    )
     return ax.figure
 
 

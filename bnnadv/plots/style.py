@@ -75,9 +75,14 @@ def panel(ax: Axes | None, width: float = 4.2, height: float = 3.2) -> Axes:
 
 
 def grid(
-    rows: int, columns: int, cell: tuple[float, float], gap: tuple[float, float], below: float = 0.8, above: float = 0.3,
+    rows: int,
+    columns: int,
+    cell: tuple[float, float],
+    gap: tuple[float, float],
+    below: float = 0.8,
+    above: float = 0.3,
     **options: Any,
-) -> tuple[Figure, Any]:  # fmt: skip
+) -> tuple[Figure, Any]:
     """Panels of a given size in inches. Fixed margins draw several times faster than a layout engine."""
     left, right = 0.8, 0.2
     used = left + columns * (cell[0] + gap[0]) - gap[0]
@@ -122,7 +127,7 @@ def amount(strength: float) -> str:
 
 
 def set_name(name: str, strength: float, gap: str = " ") -> str:
-    return f"{name}{gap}{'σ' if name == 'Gaussian' else 'ε'}={amount(strength)}" if strength else name  # noqa: RUF001
+    return f"{name}{gap}{'σ' if name == 'Gaussian' else 'ε'}={amount(strength)}" if strength else name
 
 
 def is_image(example: Tensor) -> bool:

@@ -20,23 +20,32 @@ def document(results: Results) -> Document:
         text = f"{model} is right on {told['clean_accuracy']} of clean inputs, and on {told['robust_accuracy']} at {threat}."
         if s["score"] != "none":
             text += (
-                f" The worst case over all attacks, detector-aware ones included, leaves {told['undetected_error']} wrong and "
-                f"unflagged by {words(s['score']).lower()}, which flags {told['false_alarm_rate']} of clean inputs "
-                f"(the aim was {s['fpr']:{PERCENT}}). If the attacker knows the seed, it is {told['known_seed_undetected_error']}."
+                " The worst case over all attacks, detector-aware ones included, leaves "
+                f"{told['undetected_error']} wrong and unflagged by {words(s['score']).lower()}, which flags "
+                f"{told['false_alarm_rate']} of clean inputs (the aim was {s['fpr']:{PERCENT}}). If the attacker "
+                f"knows the seed, it is {told['known_seed_undetected_error']}."
             )
         failed = [check["detail"] for check in checks[model] if not check["value"]]
         warning = f" The attacks show signs of failure, so these figures are NOT TO BE TRUSTED: {'; '.join(failed)}."
         findings.append(text + (warning if failed else " The attacks show none of the six signs of failure."))
-    rows: list[list[Entry | str]] = [[words(m), *(entry(row(model, metric=m), PERCENT) for model in results.models)] for m in shares]
+    rows: list[list[Entry | str]] = [
+        [words(m), *(entry(row(model, metric=m), PERCENT) for model in results.models)] for m in shares
+    ]
     rows.append(["Checks", *("passed" if all(c["value"] for c in own) else "FAILED" for own in checks.values())])
     caption = f"Each of {s['inputs']:,} inputs' worst case at {threat}, with 95% Wilson intervals."
     method = (
-        f"PGD on three objectives and toward up to {s['targets']} wrong classes ({s['steps']} steps of {s['attack_draws']} "
-        f"draws, then twice both), its detector-aware form, FGSM, transfer, random noise, and {s['queries']:,} "
-        f"gradient-free queries. The judge takes {s['draws']} draws that only the known-seed attacker saw."
+        f"PGD on three objectives and toward up to {s['targets']} wrong classes ({s['steps']} steps of "
+        f"{s['attack_draws']} draws, then twice both), its detector-aware form, FGSM, transfer, random noise, and "
+        f"{s['queries']:,} gradient-free queries. The judge takes {s['draws']} draws that only the known-seed "
+        "attacker saw."
     )
     evidence: list[list[Entry | str]] = [
-        [model, words(c["metric"].removeprefix("check_")), Entry("passed" if c["value"] else "FAILED", alarm=1 - c["value"]), c["detail"]]
+        [
+            model,
+            words(c["metric"].removeprefix("check_")),
+            Entry("passed" if c["value"] else "FAILED", alarm=1 - c["value"]),
+            c["detail"],
+        ]
         for model, own in checks.items()
         for c in own
     ]

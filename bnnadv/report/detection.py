@@ -31,7 +31,12 @@ from bnnadv.studies.sweeps import ADAPTIVE, CLEAN, CW, CW_SEARCHES, FGSM, PGD
 
 Where = tuple[str, float]
 UNTOUCHED = CLEAN, 0.0
-_POINTS = {"aupr": "AUPR", "tpr_at_1_fpr": "TPR at 1% FPR", "tpr_at_5_fpr": "TPR at 5% FPR", "fpr_at_95_tpr": "FPR at 95% TPR"}
+_POINTS = {
+    "aupr": "AUPR",
+    "tpr_at_1_fpr": "TPR at 1% FPR",
+    "tpr_at_5_fpr": "TPR at 5% FPR",
+    "fpr_at_95_tpr": "FPR at 95% TPR",
+}
 
 
 def _strongest(results: Results) -> list[Where]:
@@ -63,8 +68,8 @@ def _findings(results: Results, at: Lookup, worst: list[dict[str, Any]]) -> Iter
             yield f"On successful attacks, the AUROC of the {words(name).lower()} score is {'; '.join(spans)}."
     if ADAPTIVE in results.attacks:
         yield (
-            f"These attacks are short ({s['steps']} steps of {s['attack_draws']} draws), so each error is a lower bound. "
-            "Run the audit command before trusting a detector that holds here."
+            f"These attacks are short ({s['steps']} steps of {s['attack_draws']} draws), so each error is a lower "
+            "bound. Run the audit command before trusting a detector that holds here."
         )
     else:
         yield "No attack here knew the detector, so these figures say nothing about an attacker who does."
@@ -72,7 +77,9 @@ def _findings(results: Results, at: Lookup, worst: list[dict[str, Any]]) -> Iter
 
 def _headline(results: Results, at: Lookup, worst: list[dict[str, Any]]) -> Table:
     by_cell = {(row["model"], row["score"]): entry(row, PERCENT, note=_attack(row)) for row in worst}
-    rows: list[list[Entry | str]] = [["Clean accuracy", *(entry(at.accuracy(m, UNTOUCHED), PERCENT) for m in results.models)]]
+    rows: list[list[Entry | str]] = [
+        ["Clean accuracy", *(entry(at.accuracy(m, UNTOUCHED), PERCENT) for m in results.models)]
+    ]
     rows += [[words(s), *(by_cell.get((m, s), Entry("n/a")) for m in results.models)] for s in results.scores if worst]
     caption = (
         f"The share of {results.settings['inputs']:,} inputs left wrong and unflagged by the worst attack"
@@ -102,9 +109,13 @@ def _details(results: Results, at: Lookup, score: str, number: int) -> Section:
     ]
     header = ["Image set", "Model", "Accuracy", "Flagged"]
     header += [f"AUROC, {p} against {n}" for n in ("clean", "noisy") for p in ("all", "successful")]
-    caption = f"{words(score)}. The last five columns set successful attacks, or all of a noise set, against clean inputs."
+    caption = (
+        f"{words(score)}. The last five columns set successful attacks, or all of a noise set, against clean inputs."
+    )
     name = f"roc-{score.replace('_', '-')}" if score.isidentifier() and score.isascii() else f"roc-score-{number}"
-    picture = Picture(name, f"{words(score)}: ROC curves against clean inputs.", partial(plots.roc_grid, results, score))
+    picture = Picture(
+        name, f"{words(score)}: ROC curves against clean inputs.", partial(plots.roc_grid, results, score)
+    )
     table = Table(name, caption, [*header, "Max-softmax AUROC", *_POINTS.values()], rows)
     return Section(f"Every image set: {words(score).lower()}", [picture, table], folded=True)
 
@@ -113,7 +124,10 @@ def _differences(results: Results, at: Lookup) -> Table:
     score, sets = results.common_score, _strongest(results)
     rows = [
         [f"{first} minus {second}", entry(at(first, UNTOUCHED, "accuracy", versus=second), SIGNED)]
-        + [entry(at(first, w, "auroc", score=score, positives="all", negatives="clean", versus=second), SIGNED) for w in sets]
+        + [
+            entry(at(first, w, "auroc", score=score, positives="all", negatives="clean", versus=second), SIGNED)
+            for w in sets
+        ]
         for first, second in combinations(results.models, 2)
     ]
     caption = f"Paired differences on the same inputs: clean accuracy, and the AUROC of {words(score).lower()} on each attack."
@@ -137,9 +151,10 @@ def _method(results: Results, at: Lookup) -> str:
     s = results.settings
     text = (
         f"Each prediction takes {s['draws']} draws that no attack saw. Detectors are fitted and calibrated on "
-        f"{s['reference']:,} other clean inputs. FGSM uses the gradient of {s['draws']} draws. PGD and the adaptive attack "
-        f"take {s['steps']} steps of {s['attack_draws']} draws; the adaptive attack is run against each score in turn. "
-        "A noisy negative is a clean input with random noise as large, in L2, as the attack's change to it."
+        f"{s['reference']:,} other clean inputs. FGSM uses the gradient of {s['draws']} draws. PGD and the "
+        f"adaptive attack take {s['steps']} steps of {s['attack_draws']} draws; the adaptive attack is run "
+        "against each score in turn. A noisy negative is a clean input with random noise as large, in L2, as the "
+        "attack's change to it."
     )
     distances = [at(model, (CW, 0.0), "median_l2", positives="successful") for model in results.models]
     if any(map(known, distances)):
@@ -149,21 +164,43 @@ def _method(results: Results, at: Lookup) -> str:
 
 def document(results: Results) -> Document:
     at, worst = Lookup(results), worst_cases(results).to_dict("records")
-    noises = [(name, results.strengths(name)[-1]) for name in dict(results.sets) if name not in (CLEAN, *results.attacks)]
+    noises = [
+        (name, results.strengths(name)[-1]) for name in dict(results.sets) if name not in (CLEAN, *results.attacks)
+    ]
     sections, score = [], results.common_score
     if worst:
         bars = Picture("worst-case", "Each score's worst case, with 95% intervals.", partial(plots.worst_case, results))
-        curves = Picture("roc", "ROC curves; the dashed ones face an attacker who knows the score.", partial(plots.roc, results, score))
+        curves = Picture(
+            "roc",
+            "ROC curves; the dashed ones face an attacker who knows the score.",
+            partial(plots.roc, results, score),
+        )
         overview = auroc_table("auroc-attacks", results, at, _strongest(results), results.scores, "successful")
         sections.append(Section("Attacks", [_method(results, at), bars, f"{ROC} {INTERVALS}", curves, overview]))
     if noises:
         table = auroc_table("auroc-noise", results, at, noises, results.scores, "all")
-        sections.append(Section("Noise and other data", [Table(table.name, "AUROC against clean inputs.", table.header, table.rows)], bool(worst)))
+        sections.append(
+            Section(
+                "Noise and other data",
+                [Table(table.name, "AUROC against clean inputs.", table.header, table.rows)],
+                bool(worst),
+            )
+        )
     if len(results.sets) > 1:
         sections += [_details(results, at, name, number) for number, name in enumerate(results.scores, 1)]
-    picture = Picture("calibration", "Reliability diagrams and risk-coverage curves.", partial(plots.calibration_grid, results))
+    picture = Picture(
+        "calibration", "Reliability diagrams and risk-coverage curves.", partial(plots.calibration_grid, results)
+    )
     sections.append(Section("Calibration", [picture, _calibration(results, at)]))
     if len(results.models) > 1:
-        matrix = Picture("transfer", "How well PGD examples carry over between models.", partial(plots.transfer, results))
-        sections.append(Section("Models compared", [*[matrix] * (not results.select(set=TRANSFER).empty), _differences(results, at)]))
-    return Document("Detection of adversarial inputs", list(_findings(results, at, worst)), _headline(results, at, worst), sections)
+        matrix = Picture(
+            "transfer", "How well PGD examples carry over between models.", partial(plots.transfer, results)
+        )
+        sections.append(
+            Section(
+                "Models compared", [*[matrix] * (not results.select(set=TRANSFER).empty), _differences(results, at)]
+            )
+        )
+    return Document(
+        "Detection of adversarial inputs", list(_findings(results, at, worst)), _headline(results, at, worst), sections
+    )

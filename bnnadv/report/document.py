@@ -94,7 +94,9 @@ def entry(row: dict[str, Any] | None, form: str = RATE, count: bool = False, not
     if not known(row):
         return Entry("withheld", f"n={row['n']}")
     interval = "" if math.isnan(row["low"]) else f"{row['low']:{form}} to {row['high']:{form}}"
-    alarm = {"auroc": 1.8 - 2 * row["value"], "undetected_error": row["value"]}.get(row["metric"], 0) * (not row["versus"])
+    alarm = {"auroc": 1.8 - 2 * row["value"], "undetected_error": row["value"]}.get(row["metric"], 0) * (
+        not row["versus"]
+    )
     small = ", ".join(filter(None, [interval, f"n={row['n']}" * count, note]))
     return Entry(f"{row['value']:{form}}", small, min(1.0, max(0.0, alarm)))
 

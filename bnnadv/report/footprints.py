@@ -55,8 +55,8 @@ def _findings(results: Results, at: Lookup, attacks: list[Where]) -> Iterator[st
     fgsm, pgd, adaptive = attacks
     yield f"Accuracy on the {s['inputs']:,} clean inputs is {accuracy(UNTOUCHED)}."
     yield (
-        f"One gradient step, {set_name(*fgsm)}, leaves an accuracy of {accuracy(fgsm)}, and {measure} detects it with an "
-        f"AUROC of {auroc(fgsm)}.{verdict(fgsm)} The max-softmax baseline has {auroc(fgsm, 'max_softmax')}."
+        f"One gradient step, {set_name(*fgsm)}, leaves an accuracy of {accuracy(fgsm)}, and {measure} detects it "
+        f"with an AUROC of {auroc(fgsm)}.{verdict(fgsm)} The max-softmax baseline has {auroc(fgsm, 'max_softmax')}."
     )
     yield (
         f"{s['steps']} steps, {set_name(*pgd)}, leave an accuracy of {accuracy(pgd)}, and the AUROC is "
@@ -74,12 +74,19 @@ def _findings(results: Results, at: Lookup, attacks: list[Where]) -> Iterator[st
 
 
 def _headline(results: Results, at: Lookup, attacks: list[Where]) -> Table:
-    header = ["Model", "Score", "Clean accuracy", *(f"{set_name(*w)} {m}" for w in attacks for m in ("accuracy", "AUROC"))]
+    header = [
+        "Model",
+        "Score",
+        "Clean accuracy",
+        *(f"{set_name(*w)} {m}" for w in attacks for m in ("accuracy", "AUROC")),
+    ]
     rows = []
     for model in results.models:
         score = _aimed_at(results, at, model)
         pairs = [(entry(at.accuracy(model, w, score), PERCENT), entry(at.auroc(model, w, score))) for w in attacks]
-        rows.append([model, words(score), entry(at.accuracy(model, UNTOUCHED), PERCENT), *(e for pair in pairs for e in pair)])
+        rows.append(
+            [model, words(score), entry(at.accuracy(model, UNTOUCHED), PERCENT), *(e for pair in pairs for e in pair)]
+        )
     caption = f"Accuracy and detection of all {results.settings['inputs']:,} attacked inputs, against clean inputs."
     return Table("summary", caption, header, rows)
 
@@ -93,7 +100,9 @@ def _means(results: Results, at: Lookup) -> Table:
         if results.has(where[0], model)
     ]
     header = ["Model", "Image set", "Accuracy", *map(words, MEASURES)]
-    return Table("measures", "Mean uncertainty on each image set. Entropy and mutual information are in nats.", header, rows)
+    return Table(
+        "measures", "Mean uncertainty on each image set. Entropy and mutual information are in nats.", header, rows
+    )
 
 
 def document(results: Results) -> Document:
@@ -112,7 +121,9 @@ def document(results: Results) -> Document:
         if results.has(name)
     ]
     grids = [
-        Picture(f"footprints-{m.replace('_', '-')}", f"{words(m)} (Figure {n}).", partial(plots.footprint_grid, results, m))
+        Picture(
+            f"footprints-{m.replace('_', '-')}", f"{words(m)} (Figure {n}).", partial(plots.footprint_grid, results, m)
+        )
         for m, n in zip(MEASURES, (3, 6, 7), strict=True)
     ]
     population = f"{s['population']:,} {'clean inputs that are not evaluated' if s['held_out'] else 'training inputs'}"
@@ -126,7 +137,13 @@ def document(results: Results) -> Document:
         Section("Footprints", [about, *grids]),
         Section(
             "Distance to the training data",
-            [Picture("distance", f"The mean distance to the nearest of {population} (Figure 5).", partial(plots.distance, results))],
+            [
+                Picture(
+                    "distance",
+                    f"The mean distance to the nearest of {population} (Figure 5).",
+                    partial(plots.distance, results),
+                )
+            ],
         ),
         Section(
             "Detection",
@@ -139,4 +156,6 @@ def document(results: Results) -> Document:
         ),
         Section("Mean uncertainty on each image set", [_means(results, at)], folded=True),
     ]
-    return Document("Uncertainty footprints", list(_findings(results, at, attacks)), _headline(results, at, attacks), sections)
+    return Document(
+        "Uncertainty footprints", list(_findings(results, at, attacks)), _headline(results, at, attacks), sections
+    )

@@ -17,7 +17,7 @@ _LATEX = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
     **{char: f"{{{char}}}" for char in "[]*"},  # after a line break these would be its options
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
-    ">": r"\textgreater{}", "|": r"\textbar{}", "ε": r"$\varepsilon$", "σ": r"$\sigma$", "±": r"$\pm$", "\n": " ",  # noqa: RUF001
+    ">": r"\textgreater{}", "|": r"\textbar{}", "ε": r"$\varepsilon$", "σ": r"$\sigma$", "±": r"$\pm$", "\n": " ",
 }  # fmt: skip
 
 
@@ -45,15 +45,24 @@ def latex(table: Table) -> str:
 
     columns = "".join("r" if isinstance(c, Entry) else "l" for c in (table.rows or [table.header])[0])
     header, *rows = (" & ".join(cell(_entry(c)) for c in row) + r" \\" for row in [table.header, *table.rows])
-    lines = [r"\begin{table}", r"\centering", rf"\caption{{{escaped(table.caption)}}}", rf"\begin{{tabular}}{{{columns}}}"]
-    return "\n".join([*lines, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+    lines = [
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{escaped(table.caption)}}}",
+        rf"\begin{{tabular}}{{{columns}}}",
+    ]
+    return "\n".join(
+        [*lines, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
+    )
 
 
 def plain(table: Table) -> str:
     """A table for a terminal, without the small print."""
     body = [[re.sub(r"[\x00-\x1f\x7f]", " ", _entry(cell).text) for cell in row] for row in table.rows]
     widths = [max(10, *map(len, [*name.split(), *cells])) for name, *cells in zip(table.header, *body, strict=True)]
-    header = zip_longest(*(textwrap.wrap(name, width) for name, width in zip(table.header, widths, strict=True)), fillvalue="")
+    header = zip_longest(
+        *(textwrap.wrap(name, width) for name, width in zip(table.header, widths, strict=True)), fillvalue=""
+    )
     rows = [*header, ["-" * width for width in widths], *body]
     lines = ["  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip() for row in rows]
     return "\n".join([textwrap.fill(table.caption, 100), "", *lines])
@@ -62,5 +71,7 @@ def plain(table: Table) -> str:
 def csv(table: pd.DataFrame) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = table.select_dtypes(exclude="number").columns
-    guarded = {name: table[name].map(lambda v: f"'{v}" if re.match(r"[\t\r\n]|\s*[=+\-@]", str(v)) else v) for name in text}
+    guarded = {
+        name: table[name].map(lambda v: f"'{v}" if re.match(r"[\t\r\n]|\s*[=+\-@]", str(v)) else v) for name in text
+    }
     return table.assign(**guarded).to_csv(index=False, float_format="%.7g", lineterminator="\n")

@@ -22,7 +22,8 @@ _TITLES = {
 _QUOTED = {
     "5": "Not reproduced here: Khong et al. give 77.22% clean, 56.85% at 10 steps and 56.09% at 100 steps (top-5) for "
     "ResNet-50 under Fast adversarial training.",
-    "6": "Not reproduced here: Khong et al. give 929 ± 1.8 successful attacks of 1,000 for ResNet-18 with SPLASH activations.",
+    "6": "Not reproduced here: Khong et al. give 929 ± 1.8 successful attacks of 1,000 for ResNet-18 with SPLASH "
+    "activations.",
 }
 
 
@@ -33,10 +34,10 @@ def _metric_name(metric: str) -> str:
 def _method(s: dict[str, Any]) -> str:
     labels = " They are model-labelled, by the base network." * (s["labels"] != "given")
     return (
-        f"{s['inputs']:,} photos of {s['data']}, {s['draws']} draws, ε={amount(s['eps'])}.{labels} The transfer attack is "
-        "the paper's: PGD on the deterministic network, scored on the noisy one. The adaptive attack is PGD on the noisy "
-        f"network itself, {s['adaptive_steps']} steps of one draw. In a top-5 vote each draw votes for its five best "
-        "classes. Ranges are 95% Wilson intervals over the photos, for one set of draws."
+        f"{s['inputs']:,} photos of {s['data']}, {s['draws']} draws, ε={amount(s['eps'])}.{labels} The transfer "
+        "attack is the paper's: PGD on the deterministic network, scored on the noisy one. The adaptive attack "
+        f"is PGD on the noisy network itself, {s['adaptive_steps']} steps of one draw. In a top-5 vote each draw "
+        "votes for its five best classes. Ranges are 95% Wilson intervals over the photos, for one set of draws."
     )
 
 
@@ -63,7 +64,10 @@ class _Tables:
                 noise = f"{timing['alpha']:g}, {timing['beta']:g}"
                 rows.append([model, variant, noise, _metric_name(metric), *figures, entry(timing, ".3f")])
         attacks = (f"{where[0]}, {steps} steps" if steps else where[0] for where, steps in trials)
-        caption = f"Accuracy on {self.s['inputs']:,} photos at ε={amount(self.s['eps'])}, and the seconds that one photo's {self.s['draws']} draws take."
+        caption = (
+            f"Accuracy on {self.s['inputs']:,} photos at ε={amount(self.s['eps'])}, and the seconds that one "
+            f"photo's {self.s['draws']} draws take."
+        )
         return Table(name, caption, ["Backbone", "Variant", "Alpha, beta", "Rule", *attacks, "Seconds"], rows)
 
     def fooled(self) -> Table:
@@ -74,18 +78,23 @@ class _Tables:
             shares = (entry(self.row(model, variant, t, "fooled"), PERCENT) for t in (self.clean, cw, self.adaptive))
             rows.append([model, variant, runs, *shares])
         caption = (
-            "Of the photos that the base network gets right, those whose top-1 vote is wrong. C&W attacks the base network "
-            f"({self.s['cw_searches']} searches of {self.s['cw_steps']} steps)."
+            "Of the photos that the base network gets right, those whose top-1 vote is wrong. C&W attacks the "
+            f"base network ({self.s['cw_searches']} searches of {self.s['cw_steps']} steps)."
         )
-        return Table("table-6", caption, ["Backbone", "Variant", "Fooled by transfer C&W", "With no attack", CW, ADAPTIVE], rows)
+        return Table(
+            "table-6", caption, ["Backbone", "Variant", "Fooled by transfer C&W", "With no attack", CW, ADAPTIVE], rows
+        )
 
     def finding(self, model: str, variant: str) -> str:
-        clean, transfer, adaptive = (self.row(model, variant, t, "top5_vote") for t in (self.clean, self.transfers[0], self.adaptive))
+        clean, transfer, adaptive = (
+            self.row(model, variant, t, "top5_vote") for t in (self.clean, self.transfers[0], self.adaptive)
+        )
         assert transfer
         assert adaptive
         text = (
-            f"{model}, {variant}: top-5 accuracy is {with_interval(clean)} on clean photos, {with_interval(transfer)} under "
-            f"the paper's transfer attack, and {with_interval(adaptive)} under the adaptive attack."
+            f"{model}, {variant}: top-5 accuracy is {with_interval(clean)} on clean photos, "
+            f"{with_interval(transfer)} under the paper's transfer attack, and {with_interval(adaptive)} under "
+            "the adaptive attack."
         )
         lost = variant != BASE and adaptive["high"] < transfer["low"]
         return text + " The transfer figure overstates its robustness." * lost
@@ -115,19 +124,29 @@ def tuning_document(results: Results) -> Document:
     final = partial(at, model, split="evaluation", alpha=alpha, beta=beta)
     clean, transfer, adaptive = (with_interval(final(where, "top5_vote")) for where in sets)
     findings = [
-        f"On {s['search']} search photos, alpha {alpha:g} and beta {beta:g} give {model} the best top-5 accuracy under the "
-        "transfer attack.",
-        f"On {s['inputs']} other photos it is then {clean} when clean, {transfer} under the transfer attack, and {adaptive} "
-        "under the adaptive attack, which the search does not consider.",
+        f"On {s['search']} search photos, alpha {alpha:g} and beta {beta:g} give {model} the best top-5 accuracy "
+        "under the transfer attack.",
+        f"On {s['inputs']} other photos it is then {clean} when clean, {transfer} under the transfer attack, and "
+        f"{adaptive} under the adaptive attack, which the search does not consider.",
     ]
     rows = [[_metric_name(metric), *(entry(final(where, metric), PERCENT) for where in sets)] for metric in METRICS]
-    headline = Table("best", f"Accuracy at alpha {alpha:g} and beta {beta:g}, on the evaluation photos.", ["Rule", *dict(sets)], rows)
+    headline = Table(
+        "best", f"Accuracy at alpha {alpha:g} and beta {beta:g}, on the evaluation photos.", ["Rule", *dict(sets)], rows
+    )
     points = results.select(split="search")[["alpha", "beta"]].drop_duplicates().itertuples(index=False)
     searched = [
-        [f"{a:g}", f"{b:g}", *(entry(at(model, w, "top5_vote", split="search", alpha=a, beta=b), PERCENT, True) for w in sets[:2])]
+        [
+            f"{a:g}",
+            f"{b:g}",
+            *(entry(at(model, w, "top5_vote", split="search", alpha=a, beta=b), PERCENT, True) for w in sets[:2]),
+        ]
         for a, b in points
     ]
     caption = "Top-5 accuracy on the search photos. A point with a smaller n fell far behind and was dropped."
-    picture = Picture("tuning", "The search (Khong et al.'s Figures 4 and 6), with the winner marked.", partial(plots.tuning, results))
-    section = Section("The search", [_method(s), picture, Table("search", caption, ["Alpha", "Beta", CLEAN, TRANSFER], searched)])
+    picture = Picture(
+        "tuning", "The search (Khong et al.'s Figures 4 and 6), with the winner marked.", partial(plots.tuning, results)
+    )
+    section = Section(
+        "The search", [_method(s), picture, Table("search", caption, ["Alpha", "Beta", CLEAN, TRANSFER], searched)]
+    )
     return Document("Tuning hyBCNN", findings, headline, [section])

@@ -67,15 +67,21 @@ def audit(
             return result.records
 
         saved = examples and (examples, subject.name)
-        return Shard(("audit", subject.facts, fitted, s.eps, settings, s.seed, saved, start, inputs.fingerprint()), compute)
+        return Shard(
+            ("audit", subject.facts, fitted, s.eps, settings, s.seed, saved, start, inputs.fingerprint()), compute
+        )
 
-    done = runner.run([shard(*pair, *part) for pair in zip(subjects, detectors, strict=True) for part in parts], "auditing")
+    done = runner.run(
+        [shard(*pair, *part) for pair in zip(subjects, detectors, strict=True) for part in parts], "auditing"
+    )
     rows, arrays, name = [], {}, f"Audit {s.norm}"
     for number, subject in enumerate(subjects):
         result = auditing.Audit(None, joined(done[number * len(parts) : (number + 1) * len(parts)]))
         arrays[subject.name, name, s.eps] = result.records
         place = {"model": subject.name, "set": name, "strength": s.eps, "score": s.score, "n": len(data.evaluation)}
         rows += [place | {"metric": metric, **value._asdict()} for metric, value in result.intervals.items()]
-        rows += [place | {"metric": f"check_{k}", "value": c.passed, "detail": c.detail} for k, c in result.checks.items()]
+        rows += [
+            place | {"metric": f"check_{k}", "value": c.passed, "detail": c.detail} for k, c in result.checks.items()
+        ]
     facts = record(s, data, [subject.name for subject in subjects], reference=len(data.reference or ()) * guarded)
     return Results("audit", tidy(rows, ["detail"]), facts, runner.key(), arrays)

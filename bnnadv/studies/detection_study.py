@@ -38,7 +38,17 @@ from bnnadv.studies.sweeps import Sweep
 from bnnadv.studies.tabulating import Cell, row, tabulate
 
 TRANSFER = "Transfer"
-_RESERVED = (sweeps.CLEAN, sweeps.FGSM, sweeps.BLACK_BOX, sweeps.PGD, sweeps.CW, sweeps.ADAPTIVE, sweeps.GAUSSIAN, TRANSFER, *noise.KINDS)
+_RESERVED = (
+    sweeps.CLEAN,
+    sweeps.FGSM,
+    sweeps.BLACK_BOX,
+    sweeps.PGD,
+    sweeps.CW,
+    sweeps.ADAPTIVE,
+    sweeps.GAUSSIAN,
+    TRANSFER,
+    *noise.KINDS,
+)
 
 
 def detection(
@@ -138,16 +148,26 @@ def _transfer(runner: Runner, subjects: list[Subject], data: Data, s: Detection,
     def shard(origin: Subject, start: int, inputs: Any) -> Shard:
         def compute() -> Arrays:
             x, y = batch_of(origin, inputs)
-            found = pgd(origin.model, x, y, eps, steps=s.steps, draws=s.attack_draws, seed=derive(s.seed, sweeps.PGD, start))
-            return {"wrong": torch.stack([judge.measure(other.model, found, y, {}, judge.streams())["wrong"] for other in subjects])}
+            found = pgd(
+                origin.model, x, y, eps, steps=s.steps, draws=s.attack_draws, seed=derive(s.seed, sweeps.PGD, start)
+            )
+            return {
+                "wrong": torch.stack(
+                    [judge.measure(other.model, found, y, {}, judge.streams())["wrong"] for other in subjects]
+                )
+            }
 
         settings = eps, s.steps, s.attack_draws, s.draws, s.seed, s.seeds
-        return Shard(("transfer", origin.facts, [o.facts for o in subjects], settings, start, inputs.fingerprint()), compute)
+        return Shard(
+            ("transfer", origin.facts, [o.facts for o in subjects], settings, start, inputs.fingerprint()), compute
+        )
 
     done = runner.run([shard(origin, *part) for origin in subjects for part in parts], "transfer")
     rows = []
     for number, origin in enumerate(subjects):
         wrong = joined(done[number * len(parts) : (number + 1) * len(parts)])["wrong"].double().numpy()
         for other, own in zip(subjects, wrong, strict=True):
-            rows.append(row(other.group, Cell(TRANSFER, eps, "accuracy", positives=origin.group), statistics.mean(1 - own)))
+            rows.append(
+                row(other.group, Cell(TRANSFER, eps, "accuracy", positives=origin.group), statistics.mean(1 - own))
+            )
     return rows

@@ -54,7 +54,10 @@ def footprints(
         return [sweeps.clean(), *black_box, sweeps.gaussian(settings.sigma), *noises]
 
     def white_box(subject: Subject) -> list[Sweep]:
-        effort, random = (settings.steps, settings.attack_draws), subject.model.profile(data.evaluation[:3].load()).random
+        effort, random = (
+            (settings.steps, settings.attack_draws),
+            subject.model.profile(data.evaluation[:3].load()).random,
+        )
         aware = sweeps.adaptive(MEASURES[0 if random else 1], None, max(settings.pgd_eps), *effort)
         return [sweeps.fgsm(settings.eps, settings.draws), sweeps.iterated(settings.pgd_eps, *effort), aware]
 
@@ -76,7 +79,13 @@ def population_of(data: Data) -> noise.Population:
 
 
 def _distances(
-    runner: Runner, subject: Subject, sets: list[Sweep], data: Data, population: noise.Population, fingerprint: str, seed: int
+    runner: Runner,
+    subject: Subject,
+    sets: list[Sweep],
+    data: Data,
+    population: noise.Population,
+    fingerprint: str,
+    seed: int,
 ) -> list[Row]:
     """Each set's mean distance to the training data (Figure 5), on the first shard of inputs."""
     _, inputs = pieces(data.evaluation)[0]
@@ -90,7 +99,9 @@ def _distances(
         return Shard(("distance", subject.facts, made, seed, inputs.fingerprint(), fingerprint), compute)
 
     return [
-        row("", Cell(sweep.name, strength, "distance"), statistics.mean(arrays[str(index)].double().numpy()[None, None]))
+        row(
+            "", Cell(sweep.name, strength, "distance"), statistics.mean(arrays[str(index)].double().numpy()[None, None])
+        )
         for sweep, arrays in zip(sets, runner.run([shard(sweep) for sweep in sets], "distances"), strict=True)
         for index, strength in enumerate(sweep.strengths)
     ]

@@ -27,9 +27,13 @@ STAGE_NOISE = (0.24, 0.27, 0.34, 0.35, 0.40)  # Table 2, for ResNet-50's stem an
 
 def variants_by_table(backbone: Backbone, s: Hybcnn) -> dict[int, list[Variant]]:
     """The models of each table. Apart from hyBCNN's own, the noise levels are the paper's for ResNet-50."""
-    alpha, beta = (getattr(backbone.row, name, None) if (own := getattr(s, name)) is None else own for name in ("alpha", "beta"))
+    alpha, beta = (
+        getattr(backbone.row, name, None) if (own := getattr(s, name)) is None else own for name in ("alpha", "beta")
+    )
     if alpha is None or beta is None:
-        raise ValueError(f"Table 4 has no alpha and beta for {backbone.name}; find them with `bnnadv tune` and pass both")
+        raise ValueError(
+            f"Table 4 has no alpha and beta for {backbone.name}; find them with `bnnadv tune` and pass both"
+        )
     base, hybrid, everywhere = Variant(BASE, 0, 0), Variant(HYBCNN, alpha, beta), ("all",)
     full = Variant(FULL_BC, s.full_alpha, 0, everywhere)
     places = ["stem", *backbone.stages()]
@@ -94,7 +98,9 @@ class _Trial:
         seed, judge = derive(s.seed, "attack", start), judge_seed(s.seed, 0)
         needed = {steps for name in self.variants for steps in self._steps(name)}
         transferred = {steps: bench.transfer(x, y, s.eps, steps, seed) for steps in needed}
-        right = (predict(bench.base, x, 1, judge).labels() == y) & (torch.arange(len(x), device=x.device) + start < s.cw_inputs)
+        right = (predict(bench.base, x, 1, judge).labels() == y) & (
+            torch.arange(len(x), device=x.device) + start < s.cw_inputs
+        )
         nearest = None
         if self.nearest and right.any():  # deterministic, so all runs share it
             nearest = cw(bench.base, x[right], y[right], steps=s.cw_steps, searches=s.cw_searches, seed=seed)
@@ -109,7 +115,9 @@ class _Trial:
                     save_examples(self.examples, [bench.backbone.name, f"{name} {key}"], start, points, y)
             if name in self.nearest:
                 seeds = [judge_seed(s.seed, run) for run in range(s.runs)]
-                fooled = [right[:0] if nearest is None else ~hits(model, nearest, y[right], s.draws, n)[0] for n in seeds]
+                fooled = [
+                    right[:0] if nearest is None else ~hits(model, nearest, y[right], s.draws, n)[0] for n in seeds
+                ]
                 arrays[f"{name}/{CW}/{s.cw_steps}"] = torch.stack(fooled)
                 for key in list(sets)[:2]:
                     arrays[f"{name}/{key}/fooled"] = ~arrays[f"{name}/{key}"][:1, right]
@@ -128,22 +136,45 @@ class _Trial:
         settings = {key: value for key, value in vars(s).items() if key != "inputs"}, self.examples
         shards = [
             Shard(
-                ("hybcnn", self.bench.facts, [v.facts for v in self.variants.values()], settings, start, part.fingerprint()),
+                (
+                    "hybcnn",
+                    self.bench.facts,
+                    [v.facts for v in self.variants.values()],
+                    settings,
+                    start,
+                    part.fingerprint(),
+                ),
                 lambda start=start, part=part: self._measure(start, part),  # type: ignore[misc]
             )
             for start, part in pieces(inputs, 16)
         ]
         arrays = joined(runner.run(shards, name))
         timings = [
-            Shard(("latency", self.bench.facts, v.facts, s.draws, torch.get_num_threads()), lambda v=v: self._latency(v, inputs))  # type: ignore[misc]
+            Shard(
+                ("latency", self.bench.facts, v.facts, s.draws, torch.get_num_threads()),
+                lambda v=v: self._latency(v, inputs),
+            )  # type: ignore[misc]
             for v in self.variants.values()
         ]
-        places = defaultdict(dict, {n: {"model": name, "variant": n, "alpha": v.alpha, "beta": v.beta} for n, v in self.variants.items()})
+        places = defaultdict(
+            dict, {n: {"model": name, "variant": n, "alpha": v.alpha, "beta": v.beta} for n, v in self.variants.items()}
+        )
         for variant, timing in zip(self.variants, runner.run(timings, "latency"), strict=True):
-            yield places[variant] | {"set": CLEAN, "strength": 0, "steps": 0, "metric": "latency", "value": float(timing["seconds"]), "n": 1}
+            yield places[variant] | {
+                "set": CLEAN,
+                "strength": 0,
+                "steps": 0,
+                "metric": "latency",
+                "value": float(timing["seconds"]),
+                "n": 1,
+            }
         for key, found in sorted(arrays.items()):
             variant, kind, steps, *fooled = key.split("/")
-            place = places[variant] | {"set": kind, "strength": s.eps * (kind in (TRANSFER, ADAPTIVE)), "steps": int(steps)}
+            place = places[variant] | {
+                "set": kind,
+                "strength": s.eps * (kind in (TRANSFER, ADAPTIVE)),
+                "steps": int(steps),
+            }
             if kind != CW and not fooled:
                 yield from accuracy_rows(place, found)
             elif found.shape[-1]:

@@ -55,7 +55,9 @@ class Judge:
     def streams(self) -> list[Stream]:
         return [Stream(judge_seed(self.seed, number)) for number in range(self.seeds)]
 
-    def measure(self, model: Posterior, x: Tensor, y: Tensor, scores: dict[str, Score], streams: list[Stream]) -> Arrays:
+    def measure(
+        self, model: Posterior, x: Tensor, y: Tensor, scores: dict[str, Score], streams: list[Stream]
+    ) -> Arrays:
         """Each score and ``wrong``, as ``(seeds, 1 + RESAMPLES, inputs)``, and each seed's calibration.
 
         Calls on one model may share their ``streams``, which then keep the sampled noise if it fits.

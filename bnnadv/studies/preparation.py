@@ -48,7 +48,8 @@ def settle(kind: type[S], given: dict[str, Any], data: Data) -> S:
     given = {k: tuple(dict.fromkeys(np.atleast_1d(v).tolist())) if k in listed else v for k, v in given.items()}
     settings = kind(**given).resolved(math.prod(data.evaluation.source.shape))
     for field in fields(settings):
-        for value in (value,) if not isinstance(value := getattr(settings, field.name), tuple) else value:
+        chosen = getattr(settings, field.name)
+        for value in chosen if isinstance(chosen, tuple) else (chosen,):
             if type(field.default) is int:
                 checks.count(field.name, value, 0 if field.name in _MAY_BE_ZERO else 1)
             elif isinstance(value, float | int) and not isinstance(value, bool):
@@ -59,6 +60,7 @@ def settle(kind: type[S], given: dict[str, Any], data: Data) -> S:
 def as_data(data: Any, like: Posterior, labelled: bool = True) -> Data:
     """`Data` from a name or path, a tensor or array, a pair ``(x, y)`` or a DataLoader."""
     if data is None or isinstance(data, str | Path):
+
         def classes(shape: tuple[int, ...]) -> int:
             return like.profile(like.anchor.new_zeros(1, *shape).clamp(*like.bounds)).classes
 
@@ -111,7 +113,11 @@ def check_data(model: Posterior, inputs: Inputs) -> None:
             model.admit(batch)
     if inputs.y is not None:
         checks.labels("the labels", inputs.y, len(inputs), classes)
-        if int(inputs.y.min()) >= 1 and len(inputs) >= 4 and _agreement(model, inputs, 1) > 0.3 + _agreement(model, inputs):
+        if (
+            int(inputs.y.min()) >= 1
+            and len(inputs) >= 4
+            and _agreement(model, inputs, 1) > 0.3 + _agreement(model, inputs)
+        ):
             raise ValueError("the labels look 1-based: the model agrees with them only after subtracting 1")
 
 
@@ -137,11 +143,16 @@ def cached_detectors(
             return state | {"calibration": torch.stack([detector.calibration for detector in fitted])}
 
         names = [describe(kind) for kind in own]
-        return Shard(("detectors", subject.facts[0], reference.fingerprint(), names, fpr, settings.draws, seed), compute)
+        return Shard(
+            ("detectors", subject.facts[0], reference.fingerprint(), names, fpr, settings.draws, seed), compute
+        )
 
     states = runner.run([shard(*pair) for pair in zip(subjects, kinds, strict=True)], "fitting detectors")
     return [
-        [Detector(s.model, kind, state, c, fpr, settings.draws, seed) for kind, c in zip(own, state["calibration"], strict=True)]
+        [
+            Detector(s.model, kind, state, c, fpr, settings.draws, seed)
+            for kind, c in zip(own, state["calibration"], strict=True)
+        ]
         for s, own, state in zip(subjects, kinds, states, strict=True)
     ]
 
@@ -160,9 +171,17 @@ def describe(thing: Any) -> Any:
     if code is None:
         return source_of(type(thing)), repr(thing)
     held = [cell.cell_contents for cell in thing.__closure__ or ()] + list(thing.__defaults__ or ())
-    held += [value for name in code.co_names if isinstance(value := thing.__globals__.get(name), int | float | str | Tensor)]
+    held += [
+        value for name in code.co_names if isinstance(value := thing.__globals__.get(name), int | float | str | Tensor)
+    ]
     constants = [c for c in code.co_consts if not hasattr(c, "co_code")]
-    return source_of(thing), code.co_code.hex(), code.co_names, repr(constants), [describe(v) for v in held if v is not thing]
+    return (
+        source_of(thing),
+        code.co_code.hex(),
+        code.co_names,
+        repr(constants),
+        [describe(v) for v in held if v is not thing],
+    )
 
 
 def judge_seed(seed: int, number: int) -> int:

@@ -11,7 +11,20 @@ from torch import Tensor
 
 from bnnadv import checks
 
-COLUMNS = ["model", "set", "strength", "score", "positives", "negatives", "versus", "metric", "value", "low", "high", "n"]
+COLUMNS = [
+    "model",
+    "set",
+    "strength",
+    "score",
+    "positives",
+    "negatives",
+    "versus",
+    "metric",
+    "value",
+    "low",
+    "high",
+    "n",
+]
 Row = dict[str, Any]
 
 
@@ -74,9 +87,15 @@ class Results:
 
     def inputs(self, model: str, set: str, strength: float) -> dict[str, Tensor]:
         """The arrays of one model on one set; of a pooled model, its first checkpoint's."""
-        key = self._checkpoint(checks.choice("model", model, [*self.models, *(key[0] for key in self.arrays)])), set, strength
+        key = (
+            self._checkpoint(checks.choice("model", model, [*self.models, *(key[0] for key in self.arrays)])),
+            set,
+            strength,
+        )
         if key not in self.arrays:
-            raise ValueError(f"{model} did not meet {set} at strength {strength}; the strengths are {self.strengths(set)}")
+            raise ValueError(
+                f"{model} did not meet {set} at strength {strength}; the strengths are {self.strengths(set)}"
+            )
         return self.arrays[key]
 
 

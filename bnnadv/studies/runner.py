@@ -59,7 +59,9 @@ def identity(model: Posterior) -> str:
     ]
     graphs = [part.code for part in model.modules() if isinstance(part, torch.fx.GraphModule)]
     choices = [source_of(v) if callable(v) else v for m in model.modules() if (v := vars(m).get("output")) is not None]
-    return files.digest([], model.fingerprint(), settings, graphs, choices, model.anchor.dtype, model.anchor.device.type)
+    return files.digest(
+        [], model.fingerprint(), settings, graphs, choices, model.anchor.dtype, model.anchor.device.type
+    )
 
 
 @dataclass

@@ -21,7 +21,15 @@ from bnnadv.draws import generator, global_seed
 from bnnadv.posterior import Posterior, autograd_on
 from bnnadv.studies.preparation import Subject, describe
 
-CLEAN, FGSM, BLACK_BOX, PGD, CW, ADAPTIVE, GAUSSIAN = "Clean", "FGSM", "Black-box FGSM", "PGD", "C&W", "Adaptive", "Gaussian"
+CLEAN, FGSM, BLACK_BOX, PGD, CW, ADAPTIVE, GAUSSIAN = (
+    "Clean",
+    "FGSM",
+    "Black-box FGSM",
+    "PGD",
+    "C&W",
+    "Adaptive",
+    "Gaussian",
+)
 CW_SEARCHES = 4
 SURROGATE_INPUTS, SURROGATE_DRAWS = 200, 10
 
@@ -82,7 +90,9 @@ def adaptive(score: str, detector: Detector | None, eps: float, steps: int, draw
     """Without a ``detector``, the attacker aims to get below the median score of its own clean inputs."""
 
     def make(b: Batch) -> list[Tensor]:
-        own = detector or Detector.fit(b.subject.model, b.x[:SURROGATE_INPUTS], score, 0.5, draws=SURROGATE_DRAWS, seed=b.seed)
+        own = detector or Detector.fit(
+            b.subject.model, b.x[:SURROGATE_INPUTS], score, 0.5, draws=SURROGATE_DRAWS, seed=b.seed
+        )
         return [evade(b.subject.model, b.x, b.y, eps, steps=steps, draws=draws, detector=own, targets=0, seed=b.seed)]
 
     return Sweep(ADAPTIVE, make, (eps,), (steps, draws), attack=True, score=score)
@@ -117,7 +127,9 @@ def custom(name: str, attack: Any, everything: Inputs, evaluated: Inputs) -> Swe
     if not callable(attack):
         examples = as_inputs(attack)
         if len(examples) != len(everything):
-            raise ValueError(f"{name} has {len(examples)} examples; it needs one for each of the {len(everything)} inputs")
+            raise ValueError(
+                f"{name} has {len(examples)} examples; it needs one for each of the {len(everything)} inputs"
+            )
         place = torch.empty(int(everything.rows.max()) + 1, dtype=torch.long)
         place[everything.rows] = torch.arange(len(everything))
         return given(name, examples[place[evaluated.rows]], attack=True)
@@ -127,7 +139,9 @@ def custom(name: str, attack: Any, everything: Inputs, evaluated: Inputs) -> Swe
         with global_seed(batch.seed, batch.x.device), autograd_on():
             found = checks.tensor(f"the result of {name}", attack(model, batch.x.clone(), batch.y.clone())).detach()
         if found.shape != batch.x.shape:
-            raise ValueError(f"the attack {name} must return a tensor like x, {tuple(batch.x.shape)}; got {tuple(found.shape)}")
+            raise ValueError(
+                f"the attack {name} must return a tensor like x, {tuple(batch.x.shape)}; got {tuple(found.shape)}"
+            )
         return [model.admit(found)]
 
     return Sweep(name, make, facts=describe(attack), attack=True)

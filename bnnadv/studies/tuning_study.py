@@ -11,7 +11,17 @@ from bnnadv.data import Inputs
 from bnnadv.draws import derive
 from bnnadv.models.backbones import Backbone
 from bnnadv.settings import Tuning
-from bnnadv.studies.photo_trials import ADAPTIVE, CLEAN, METRICS, TRANSFER, Bench, Variant, accuracy_rows, adaptive, hits
+from bnnadv.studies.photo_trials import (
+    ADAPTIVE,
+    CLEAN,
+    METRICS,
+    TRANSFER,
+    Bench,
+    Variant,
+    accuracy_rows,
+    adaptive,
+    hits,
+)
 from bnnadv.studies.preparation import check_data, judge_seed, record, settle
 from bnnadv.studies.results import Results, Row, tidy
 from bnnadv.studies.runner import Arrays, Runner, Shard, joined, pieces
@@ -70,7 +80,9 @@ def tune(
         leader = int((found.sum(1) + clean.mean(1) / 2).argmax())
         best = alive[leader]
         alive = [v for v, lost in zip(alive, hopeless(found, leader), strict=True) if s.exhaustive or not lost]
-    final = joined(runner.run([shard([best], *part, True) for part in pieces(chosen.evaluation, SHARD_INPUTS)], "evaluating"))
+    final = joined(
+        runner.run([shard([best], *part, True) for part in pieces(chosen.evaluation, SHARD_INPUTS)], "evaluating")
+    )
 
     def rows(split: str, arrays: Arrays) -> list[Row]:
         return [

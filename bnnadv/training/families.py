@@ -77,7 +77,9 @@ def train(
         for key, tensor in network.state_dict().items():
             if key not in ("mean", "std"):
                 if not tensor.half().isfinite().all():
-                    raise ValueError("training diverged: some weights are huge; try a smaller batch, rate or pixel_scale")
+                    raise ValueError(
+                        "training diverged: some weights are huge; try a smaller batch, rate or pixel_scale"
+                    )
                 tensor.copy_(tensor.half())
         return network.posterior()
 

@@ -1,7 +1,7 @@
 """PBP's training: assumed density filtering, with the prior refined after each epoch. It has no optimiser.
 
 Three departures from the original make it fit in minutes. The examples of a batch are all absorbed at the same
-posterior. Each weight's prior is centred on a standard normal draw, which skips a plateau of several epochs. And
+posterior. Each weight's prior is centred on a random draw, which skips a plateau of several epochs. And
 the refinement is damped.
 """
 
@@ -67,7 +67,8 @@ def refine(weights: list[list[float]], shape: float, rate: float) -> tuple[float
     """Expectation propagation on the prior's factors, one weight after another, in float64.
 
     Each row is a weight's ``[mean less the prior's, variance, factor precision, factor shape, factor rate]`` and
-    is updated in place. An update that would leave the Gamma without a finite variance is skipped. Returns the new Gamma.
+    is updated in place. An update that would leave the Gamma without a finite variance is skipped.
+    Returns the new Gamma.
     """
     for row in weights:
         mean, variance, precision, own_shape, own_rate = row

@@ -1,0 +1,144 @@
+import networks
+import pyro
+import pyro.distributions as dist
+import pytest
+import timm
+import torch
+import torchvision
+from pyro.infer import autoguide
+from torch import nn
+
+import bnnadv
+from bnnadv.cards import HYBCNN
+from bnnadv.models.backbones import Backbone
+
+
+@pytest.fixture
+def x():
+    return torch.rand(3, *networks.SHAPE)
+
+
+def test_the_stem_runs_once_even_around_a_skip_connection(x):
+    model, net = bnnadv.wrap(networks.Residual()), bnnadv.wrap(networks.mlp())
+    assert [f.shape[1:] for f in model.stem(x)] == [(4, 6, 6)]
+    assert [f.shape[1:] for f in net.stem(x)] == [(24,)]
+
+
+def test_normalisation_happens_inside(x):
+    net = networks.mlp(0)
+    torch.testing.assert_close(bnnadv.wrap(net, mean=[0.3], std=[0.2])(x, 1)[0], net((x - 0.3) / 0.2))
+
+
+def test_batch_norm_uses_its_running_statistics_and_stochastic_depth_stays_off(x):
+    depth = torchvision.ops.StochasticDepth(0.5, "row")
+    net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), depth, nn.Flatten(), nn.Linear(72, 3)).train()
+    torch.testing.assert_close(bnnadv.wrap(net)(x, 8), net.eval()(x).expand(8, -1, -1))
+
+
+def test_a_torchbnn_network_without_noise_is_the_original(x):
+    net = networks.bayes_cnn().eval()
+    for name, parameter in net.named_parameters():
+        if "log_sigma" in name:
+            parameter.data.fill_(-30)
+    torch.testing.assert_close(bnnadv.wrap(net)(x, 2)[1], net(x))
+
+
+def test_one_logit_means_two_classes(x):
+    net = networks.mlp(0, classes=1)
+    torch.testing.assert_close(bnnadv.predict(bnnadv.wrap(net), x).probs[:, 1], net(x)[:, 0].sigmoid())
+
+
+def test_a_tuple_needs_output(x):
+    with pytest.raises(TypeError, match="output="):
+        bnnadv.wrap(networks.Pair())(x)
+
+
+def test_members_must_agree(x):
+    with pytest.raises(ValueError, match="number of classes"):
+        bnnadv.ensemble([networks.mlp(), networks.mlp(classes=3)])(x)
+
+
+@pytest.fixture
+def store():
+    with pyro.get_param_store().scope():
+        yield pyro.get_param_store()
+
+
+@pytest.mark.parametrize("kind", ["AutoNormal", "AutoLowRankMultivariateNormal", "AutoNormalMessenger"])
+def test_pyro_guides_give_real_gradients_and_survive_a_new_guide(x, store, kind):
+    def trained():
+        guide = getattr(autoguide, kind)(networks.softmax_regression)
+        guide(x, torch.zeros(3).long())
+        return guide
+
+    model, point = bnnadv.from_pyro(networks.softmax_regression, trained()), x.clone().requires_grad_()
+    logits = model(point, 2, seed=0)
+    gaps = logits[..., 0] - logits[..., 1]
+    (slope,) = torch.autograd.grad(gaps[0].sum(), point)
+    torch.testing.assert_close((slope * x).flatten(1).sum(1), gaps[0])  # the model is linear
+    store.clear()
+    other = trained()
+    for parameter in other.parameters():
+        parameter.data += 5
+    names = set(store.keys())
+    assert torch.equal(model(x, 2, seed=0), logits)
+    assert set(store.keys()) == names
+
+
+def test_pyro_traps_are_refused(x, store):
+    with pytest.raises(ValueError, match="never run"):
+        bnnadv.from_pyro(networks.softmax_regression, autoguide.AutoNormal(networks.softmax_regression))
+    with pytest.raises(ValueError, match=r"weight.*prior"):
+        bnnadv.from_pyro(networks.softmax_regression, {"other": torch.zeros(3)})(x)
+
+    def fixed_plate(x):
+        weight = pyro.sample("weight", dist.Normal(torch.zeros(64, 4), 1).to_event(2))
+        with pyro.plate("data", 100):
+            pyro.sample("y", dist.Categorical(logits=x.flatten(1) @ weight))
+
+    with pytest.raises(ValueError, match="plate"):
+        bnnadv.from_pyro(fixed_plate, {"weight": torch.zeros(2, 64, 4)})(x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torchvision.models.resnet18(),
+        lambda: torchvision.models.efficientnet_b0(),
+        lambda: timm.create_model("resnext26ts"),
+        lambda: timm.create_model("tf_efficientnet_b0"),
+    ],
+)
+def test_bwobl_keeps_the_network_and_adds_noise(make):
+    net, x = make(), torch.rand(8, 3, 33, 33)
+    for name, parameter in net.named_parameters():
+        parameter.data += 0.2 * (parameter.ndim == 1 and "weight" in name)  # some norms start at zero
+    for module in net.modules():
+        module.momentum = 1.0
+    net(x)
+    expected, x = net.eval()(x[:2]).detach(), x[:2]
+    scale = float(expected.abs().max())
+    for options in ({"alpha": 0, "beta": 0}, {"alpha": 1e-8, "beta": 1e-8, "layers": "all"}):
+        torch.testing.assert_close(bnnadv.bwobl(net, **options)(x, 2)[1], expected, rtol=0, atol=2e-3 * scale)
+    for options in ({"alpha": 0}, {"beta": 0}):
+        assert bnnadv.bwobl(net, **options)(x, 2).diff(dim=0).abs().max() > 1e-2 * scale
+
+
+def test_bwobl_names_the_layers_it_knows():
+    with pytest.raises(ValueError, match="inner"):
+        bnnadv.bwobl(networks.Residual(), layers=["nowhere"])
+
+
+def test_every_row_of_table_4_names_timm_weights():
+    assert len(HYBCNN) == 20
+    assert all(timm.get_pretrained_cfg(row.weights, allow_unregistered=False) for row in HYBCNN.values())
+
+
+def test_a_backbone_takes_its_weights_from_a_file(tmp_path):
+    net = timm.create_model("tf_efficientnet_b1").eval()
+    torch.save(net.state_dict(), tmp_path / "weights.pt")
+    model = bnnadv.load("hybcnn-efficientnet-adv-b1", weights=tmp_path / "weights.pt")
+    assert model.input_shape == (3, 240, 240)
+    x = torch.rand(1, 3, 240, 240)
+    torch.testing.assert_close(model.base()(x, 1)[0], net(2 * x - 1), rtol=1e-3, atol=1e-6)
+    assert len(Backbone("b1", net, (3, 240, 240)).stages()) == 7
