@@ -138,7 +138,7 @@ def audit(
 ) -> Audit:
     """Attack ``x`` every way we have within ``eps``, and judge each input's worst case on unseen draws.
 
-    The attacks are PGD on three objectives and toward the ``targets`` likeliest wrong classes, its
+    The attacks are PGD on three objectives, from outside the ball and toward the ``targets`` likeliest classes, its
     detector-aware form, FGSM, transfer from ``source`` or the noise-free network, random noise, and a
     gradient-free search of ``queries`` queries. An input that is surely broken is dropped. With a ``detector``,
     its own seed and draws judge and flag; ``x`` should not be the data that calibrated it.

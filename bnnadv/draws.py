@@ -128,18 +128,23 @@ class Draws:
         """
         fan_in = like[0].numel()
         per_pool = min(fan_in // 8, PAGE_DRAWS)
+        last = like.ndim == 4 and not like.is_contiguous()  # noise laid out like the weights multiplies fastest
+        layout = torch.empty(like.shape, device="meta", memory_format=torch.channels_last if last else None).stride()
 
         def make(source: torch.Generator) -> tuple[Tensor, list[int], Tensor]:
             options: dict[str, Any] = {"generator": source, "device": like.device}
             pool = torch.randn(like.numel() + fan_in, dtype=torch.float32, **options)
             offsets = torch.randperm(fan_in, **options).tolist()
-            signs = torch.randint(2, (per_pool, *like.shape[1:]), dtype=like.dtype, **options) * 2 - 1
+            signs = torch.randint(2, (per_pool, fan_in), dtype=like.dtype, **options) * 2 - 1
             return pool.to(like.dtype), offsets, signs
 
         for number in self.numbers:
             page, slot = divmod(number, per_pool)
             pool, offsets, signs = self.stream.page(site, page, make, like)
-            yield pool[offsets[slot] : offsets[slot] + like.numel()].view(like.shape), signs[slot]
+            yield (
+                pool[offsets[slot] :].as_strided(like.shape, layout),
+                signs[slot].as_strided(like.shape[1:], layout[1:]),
+            )
 
     def _paged(self, sampler: Callable[..., Tensor], site: Hashable, shape: tuple[int, ...], like: Tensor) -> Tensor:
         per_page = max(1, min(PAGE_DRAWS, PAGE_FLOATS // max(1, math.prod(shape))))

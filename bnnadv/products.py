@@ -26,7 +26,7 @@ class _Product(torch.autograd.Function):
         return _product(h, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         (h, weight), wanted, rows = ctx.saved_tensors, ctx.needs_input_grad, slope.flatten(0, -2)
         return (
             linear(slope, weight.T) if wanted[0] else None,
@@ -52,7 +52,7 @@ def by_draw(h: Tensor, weights: Tensor) -> Tensor:
     """Rows ``h (1 or draws, inputs, in)`` under each of ``weights (draws, out, in)``, as ``(draws, inputs, out)``."""
     if len(h) == 1:
         return linear(h[0], weights.flatten(0, 1)).unflatten(1, weights.shape[:2]).transpose(0, 1)
-    if WIDE_VECTORS and h.is_cpu and h[0].numel() * weights.shape[1] >= 4 * LARGE:
+    if WIDE_VECTORS and h.is_cpu and h[0].numel() * weights.shape[1] >= 2 * LARGE:
         return torch.stack([linear(rows, weight) for rows, weight in zip(h, weights, strict=True)])
     return torch.bmm(h, weights.mT)
 

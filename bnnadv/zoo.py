@@ -41,7 +41,9 @@ def load(name: str | Path, *, weights: str | Path | None = None, device: str | t
 def _read(path: Path) -> Posterior:
     tensors, facts = files.read_tensors(path, "model")
     try:
-        fields = {key: tuple(v) if isinstance(v, list) else v for key, v in facts["architecture"].items()}
+        fields: dict[str, Any] = {
+            key: tuple(v) if isinstance(v, list) else v for key, v in facts["architecture"].items()
+        }
         with global_seed(0, torch.device("cpu")):
             network = build(Architecture(**fields))
         network.load_state_dict(tensors)

@@ -85,6 +85,18 @@ def test_pyro_guides_give_real_gradients_and_survive_a_new_guide(x, store, kind)
     assert set(store.keys()) == names
 
 
+def test_a_discrete_latent_comes_from_the_samples_and_never_from_its_prior(x, store):
+    def gated(x):
+        gate = pyro.sample("gate", dist.Bernoulli(0.5))
+        networks.softmax_regression(x * gate)
+
+    samples = {"weight": torch.randn(2, 64, 4), "gate": torch.tensor([0.0, 1.0])}
+    spreads = bnnadv.from_pyro(gated, samples)(x).std(-1).amax(1)
+    assert sorted((spreads > 1e-6).tolist()) == [False, True]
+    with pytest.raises(ValueError, match="gate"):
+        bnnadv.from_pyro(gated, {"weight": samples["weight"]})(x)
+
+
 def test_pyro_traps_are_refused(x, store):
     with pytest.raises(ValueError, match="never run"):
         bnnadv.from_pyro(networks.softmax_regression, autoguide.AutoNormal(networks.softmax_regression))

@@ -162,6 +162,16 @@ def test_an_audit_breaks_huge_logits(plain, digits):
     assert bnnadv.audit(bnnadv.wrap(net), digits[0][:40], digits[1][:40], 0.3, **EFFORT).robust_accuracy == 0
 
 
+def test_an_audit_crosses_the_flat_region_around_an_input(zoo, digits):
+    """mnist-robust's sigmoid hides the way to its L2 examples from a climb that starts inside the ball."""
+    model, x, y = zoo("robust"), digits[0][:16], digits[1][:16]
+    inside = accuracy(model, bnnadv.pgd(model, x, y, 2.0, "l2", 40, 4), y)
+    assert (
+        bnnadv.audit(model, x, y, 2.0, norm="l2", steps=40, draws=4, queries=1, targets=1).robust_accuracy
+        < inside - 0.2
+    )
+
+
 def test_as_module_gives_log_mean_probabilities(zoo, digits):
     model, x = zoo("dropout"), digits[0][:3]
     torch.testing.assert_close(model.as_module(20, seed=1)(x).exp(), bnnadv.predict(model, x, 20, seed=1).probs)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -142,7 +143,10 @@ class DropoutLinear(RandomLayer):
         if (draws := run.draws) is None:
             return self.linear(h)
         site = run.next_site(self.site)
-        weights = draws.once(site, lambda: self.dropout.factor(draws, site, h)[:, None] * self.linear.weight)
+        factor = draws.once(site, lambda: self.dropout.factor(draws, site, h)[:, None])
+        if run.inputs < self.linear.out_features:
+            return self.linear(run.by_draw(h) * factor).flatten(0, 1)
+        weights = draws.once((site, "folded"), lambda: factor * self.linear.weight)
         out = products.by_draw(run.by_draw(h), weights)
         return (out if self.linear.bias is None else out + self.linear.bias).flatten(0, 1)
 
@@ -196,7 +200,7 @@ class GaussianWeights(RandomLayer):
         sample = draws.once(self.site, lambda: self._sample(draws))
         if self._is_dense(h):
             out = products.by_draw(run.by_draw(h), sample["weight"])
-            bias = sample["bias"][:, None] if "bias" in sample else self.layer.bias
+            bias: Any = sample["bias"][:, None] if "bias" in sample else self.layer.bias
             return (out if bias is None else out.add_(bias)).flatten(0, 1)
         apply: Callable[..., Tensor] = lambda drawn, rows: functional_call(self.layer, drawn, (rows,))  # noqa: E731
         if len(draws) == 1:

@@ -101,7 +101,8 @@ def _whole(network: nn.Module, probe: Tensor) -> Split:
 
 def _evaluation_centre(network: nn.Module, probe: Tensor) -> Callable[..., tuple[Tensor, ...]] | None:
     """The network in evaluation mode, if that is free of noise. The input is the first feature."""
-    quiet, seen = copy.deepcopy(network).eval(), {}
+    quiet = copy.deepcopy(network).eval()
+    seen: dict[str, Tensor] = {}
     for module in quiet.modules():
         if isinstance(module, nn.Linear):
             module.register_forward_pre_hook(lambda _, inputs: seen.update(last=inputs[0]))

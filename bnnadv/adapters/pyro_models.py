@@ -51,17 +51,14 @@ def _is_latent(site: dict[str, Any]) -> bool:
     return sampled and not site["infer"].get("is_auxiliary")
 
 
-def _likelihood(site: dict[str, Any]) -> Tensor | None:
-    """The logits of a site's Categorical or Bernoulli distribution."""
+def _discrete(site: dict[str, Any]) -> Any:
+    """A site's Categorical or Bernoulli distribution, if it has one."""
     distribution: Any = site.get("fn")
     while hasattr(distribution, "base_dist"):
         distribution = distribution.base_dist
     distribution = getattr(distribution, "_categorical", distribution)  # inside a OneHotCategorical
-    if not isinstance(distribution, torch.distributions.Categorical | torch.distributions.Bernoulli):
-        return None
-    if distribution._param is not distribution.logits:
-        raise ValueError(f"site {site['name']!r} is given probabilities, which saturate; give it logits= instead")
-    return distribution.logits
+    known = isinstance(distribution, torch.distributions.Categorical | torch.distributions.Bernoulli)
+    return distribution if known else None
 
 
 def _private_store(owners: list[Any]) -> dict[str, Any]:
@@ -94,6 +91,7 @@ class PyroPosterior(Posterior):
                 raise ValueError(f"every site needs the same, positive number of MCMC samples, got {lengths}")
         self._user = model, guide  # in a tuple, so that they are not submodules, which `.to()` would change
         self._store = _private_store([model, guide])
+        self._label_site: str | None = None
         self._asked: tuple[Tensor, ...] = ()  # the guide's arguments
         like = next((t for t in self._tensors() if t.is_floating_point()), self.anchor)
         self.to(like)
@@ -132,7 +130,7 @@ class PyroPosterior(Posterior):
 
         with torch.inference_mode(False), torch.no_grad(), self._apart(seed):
             sites = pyro.poutine.trace(self._user[1]).get_trace(*arguments).nodes
-            return {n: s["value"].detach() for n, s in sites.items() if _is_latent(s) and _likelihood(s) is None}
+            return {n: s["value"].detach() for n, s in sites.items() if _is_latent(s)}
 
     def _latents(self, draws: Draws) -> list[Latents]:
         if self.samples is None:
@@ -150,33 +148,47 @@ class PyroPosterior(Posterior):
         with self._apart(0):
             return pyro.poutine.trace(pyro.poutine.condition(self._user[0], data=data)).get_trace(x).nodes
 
+    def _likelihood(self, sites: dict[str, Any], latents: Latents) -> str | None:
+        """The site of the labels: the one named by ``output``, or the last discrete one that is no latent."""
+        names = [name for name, site in sites.items() if _discrete(site) is not None and name not in latents]
+        return next((name for name in names if name == self.output), names[-1] if names else None)
+
     def _logits(self, sites: dict[str, Any]) -> Tensor:
+        if self._label_site is not None and self.output in (None, self._label_site):
+            distribution = _discrete(sites[self._label_site])
+            if distribution._param is not distribution.logits:
+                raise ValueError(f"site {self._label_site!r} is given probabilities, which saturate; give it logits=")
+            return pick_logits(distribution.logits, None)
         if isinstance(self.output, str) and self.output in sites:
-            named = _likelihood(sites[self.output])
-            return pick_logits(sites[self.output]["value"] if named is None else named, None)
-        likelihoods = [logits for site in sites.values() if (logits := _likelihood(site)) is not None]
-        if self.output is None and likelihoods:
-            return pick_logits(likelihoods[-1], None)
+            return pick_logits(sites[self.output]["value"], None)
         return pick_logits(sites["_RETURN"]["value"], self.output)
 
     def survey(self, x: Tensor) -> Profile:
-        probe = self.normalise(probe_like(x, self.bounds))
+        probe, kept = self.normalise(probe_like(x, self.bounds)), []
+
+        def count(saved: Tensor) -> Tensor:
+            kept.append(saved.numel() * saved.requires_grad)  # an activation, and not a weight
+            return saved.detach()
+
         try:
             latents = self._survey_guide(probe) if self.samples is None else {n: v[0] for n, v in self.samples.items()}
-            with autograd_on():
+            with autograd_on(), torch.autograd.graph.saved_tensors_hooks(count, lambda t: t):
                 sites = self._sites(probe.requires_grad_(), latents)
+                self._label_site = self._likelihood(sites, latents)
                 logits = self._logits(sites)
         except RuntimeError as error:
             raise shape_error(x, RuntimeError(f"{error} (a plate must take its size from x)")) from error
-        loose = [name for name, site in sites.items() if _is_latent(site) and _likelihood(site) is None]
+        loose = [name for name, site in sites.items() if _is_latent(site) and name != self._label_site]
         if loose:
             raise ValueError(f"the guide or samples lack the sites {loose}, which would be drawn from their prior")
         plates = [site["fn"] for site in sites.values() if hasattr(site.get("fn"), "subsample_size")]
         if any(plate.subsample_size not in (None, plate.size) for plate in plates):
             raise ValueError("the model subsamples a plate, so it would skip inputs; drop subsample_size")
         check_logits(logits, probe)
+        sampled = {n: s["value"].detach() for n, s in sites.items() if _is_latent(s)}
+        self._labels = {name: value[0] for name, value in sampled.items() if value.shape[:1] == probe.shape[:1]}
         noise = sum(value.numel() for value in latents.values())
-        head = x[0].numel() + 8 * sum(len(v) for v in latents.values() if v.ndim) * (1 if x.ndim == 2 else 32)
+        head = x[0].numel() // 4 + 2 * sum(kept) // len(probe) + 8 * logits.shape[1]
         return Profile(logits.shape[1], x[0].numel(), head, noise, self._size(), centre=False)
 
     def _survey_guide(self, probe: Tensor) -> Latents:
@@ -195,7 +207,12 @@ class PyroPosterior(Posterior):
         return (self.normalise(x),)
 
     def head(self, features: Features, draws: Draws) -> Tensor:
+        import pyro
+
         (x,) = features
         batch = x.expand(2, *x.shape[1:]) if len(x) == 1 else x  # a `squeeze()` in the model would eat one row
         latents = draws.once("latents", lambda: self._latents(draws))
-        return torch.stack([self._logits(self._sites(batch, draw))[: len(x)] for draw in latents])
+        # Given labels save sampling them, and the survey has made Pyro's checks.
+        labels = {name: value.to(x.device).expand(len(batch), *value.shape) for name, value in self._labels.items()}
+        with pyro.validation_enabled(False):
+            return torch.stack([self._logits(self._sites(batch, draw | labels))[: len(x)] for draw in latents])

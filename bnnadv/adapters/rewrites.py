@@ -127,7 +127,7 @@ def channels_last(traced: fx.GraphModule) -> None:
     """Lay convolutions out channels-last, which CPUs run fastest, and let ``view`` accept that layout."""
     for module in traced.modules():
         if isinstance(module, nn.Conv2d) or (isinstance(module, GaussianWeights) and module.weight_std.ndim == 4):
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            module.to(memory_format=torch.channels_last)
     for node in traced.graph.nodes:
         if node.op == "call_method" and node.target == "view":
             node.target = "reshape"

@@ -19,6 +19,7 @@ from bnnadv.posterior import Posterior
 
 PROBES = 32  # inputs of each slice on which the costlier checks run
 NOISE_TRIES = 5
+OUTSIDE_RUNS = 3  # untargeted, and toward the two likeliest wrong classes
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ def attack_slice(
     steps, aims = Steps(effort.steps), [None, *task.rivals(effort.targets).T]
     campaign.climb(ball, steps, effort.draws)
     first = campaign.best.merit > WRONG
+    for aim in aims[:OUTSIDE_RUNS]:
+        campaign.climb(ball, steps, effort.draws, aim, start="outside")
     for objective in ("mean_logits", "margin"):
         campaign.climb(ball, steps, effort.draws, objective=objective)
     for aim in aims[1:]:
@@ -45,10 +48,10 @@ def attack_slice(
         _evade(campaign, ball, steps, effort.draws, aims)
     evidence = _challenge(campaign, ball, source, effort) | _probe(task, ball, effort, judge, first)
 
-    guard = detector and Queries(detector.model, detector.seed, detector.draws, fixed=True)
+    guard = Queries(detector.model, detector.seed, detector.draws, fixed=True) if detector else None
     knowing = Campaign(task, detector, Eyes(judge, guard), cautious=False)
     knowing.best.offer(campaign.best.x)
-    knowing.climb(ball, Steps(max(1, effort.steps // 4), ball.eps / 16), judge.draws, stealth=True, resume=True)
+    knowing.climb(ball, Steps(max(1, effort.steps // 4), ball.eps / 16), judge.draws, stealth=True, start="worst")
     return campaign.best.x, knowing.best.x, evidence
 
 
@@ -56,9 +59,12 @@ def _evade(campaign: Campaign, ball: Ball, steps: Steps, draws: int, aims: list[
     """Stealth only matters once an input is misclassified, so those that never were are spared these runs."""
     spared = ~campaign.broken & (campaign.best.merit <= WRONG)
     campaign.broken |= spared
-    campaign.climb(ball, steps, draws, stealth=True, resume=True)
+    campaign.climb(ball, steps, draws, stealth=True, start="worst")
+    for aim in aims[:OUTSIDE_RUNS]:
+        campaign.climb(ball, steps, draws, aim, stealth=True, start="outside")
     for aim in aims:
         campaign.climb(ball, steps, draws, aim, stealth=True)
+    campaign.climb(ball, Steps(steps.count, ball.eps / 16), draws, stealth=True, start="worst")
     campaign.broken &= ~spared
 
 

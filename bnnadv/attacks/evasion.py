@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bnnadv import checks
 from bnnadv.attacks.ascent import Slope, Steps
-from bnnadv.attacks.gradient import climb, slope_of
+from bnnadv.attacks.gradient import climb, close_in, slope_of
 from bnnadv.attacks.norms import Ball, per_input, unit
 from bnnadv.attacks.objectives import Goal, Objective
 from bnnadv.attacks.queries import Queries
@@ -129,11 +129,12 @@ class Campaign:
         aim: Tensor | None = None,
         objective: str = "loss",
         stealth: bool = False,
-        resume: bool = False,
+        start: str = "random",
     ) -> None:
         """One run of PGD, toward the classes ``aim`` if given, and with ``stealth`` against the detector too.
 
-        With ``resume`` it starts from each input's worst so far. A campaign with the judge's draws climbs on them.
+        ``start`` is ``random``, ``worst`` for each input's worst so far, or ``outside`` the ball. A campaign with the
+        judge's draws climbs on them.
         """
         rows, part = self.pending()
         if not len(rows):
@@ -143,7 +144,10 @@ class Campaign:
         slope = slope_of(aimed, eyes.classifier, objective)
         if stealth and self.detector and eyes.guard:
             slope = _stealthy(slope, self.detector, eyes.guard, ball)
-        last, highest = climb(part, ball, steps, slope, self.best.x[rows] if resume else None)
+        if start == "outside":
+            last, highest = close_in(part, ball, steps, slope)
+        else:
+            last, highest = climb(part, ball, steps, slope, self.best.x[rows] if start == "worst" else None)
         self.best.offer(last, rows)
         if (open_ := ~self.broken[rows]).any():
             self.best.offer(highest[open_], rows[open_])
@@ -165,8 +169,8 @@ def _stealthy(slope: Slope, detector: Detector, guard: Queries, ball: Ball) -> S
                 at, margin[wrong], Objective(lowered, None, scorer.centre), detector.slack
             )
             weight = per_input((margin[wrong] / SECURE).clamp_max(1) * MOST_STEALTH, at)
-            ends = (unit(ball.feasible(at, g.nan_to_num(0.0, 0.0, 0.0))) for g in (gradient[wrong], quieter))
-            gradient[wrong] = torch.lerp(*ends, weight)
+            louder, quieter = (unit(ball.feasible(at, g.nan_to_num(0.0, 0.0, 0.0))) for g in (gradient[wrong], quieter))
+            gradient[wrong] = torch.lerp(louder, quieter, weight)
         return gradient, _merit(margin, slack)
 
     return blended

@@ -25,6 +25,19 @@ def climb(task: Task, ball: Ball, steps: Steps, slope: Slope, start: Tensor | No
     return ascend(slope, ball, task.x, ball.random(task.x, task.generator("start")) if start is None else start, steps)
 
 
+def close_in(task: Task, ball: Ball, steps: Steps, slope: Slope) -> tuple[Tensor, Tensor]:
+    """`climb` from outside: find a wrong point in a wider ball, and keep it wrong while the ball shrinks.
+
+    This crosses flat regions around the input, in which a climb from inside finds no slope.
+    """
+    (wide, *shrinking), tenth = ball.approach(task.x), max(1, steps.count // 10)
+    last, best = climb(task, wide, Steps(2 * tenth), slope, task.x)
+    for stage in shrinking:
+        count = tenth * (3 if stage is ball else 1)
+        last, best = climb(task, stage, Steps(count, stage.eps / 10), slope, stage.project(task.x, last))
+    return last, best
+
+
 def fgsm(
     model: Posterior,
     x: Any,

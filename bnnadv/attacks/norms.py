@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -78,6 +78,13 @@ class Ball:
             return gradient
         blocked = ((x <= self.bounds[0]) & (gradient < 0)) | ((x >= self.bounds[1]) & (gradient > 0))
         return gradient.masked_fill(blocked, 0)
+
+    def approach(self, x: Tensor) -> list["Ball"]:
+        """A wider Linf ball, then balls of this norm that shrink to this one."""
+        linf = self.norm is NORMS["linf"]
+        box = min(self.eps * (1.6 if linf else 7 / math.sqrt(x[0].numel())), self.bounds[1] - self.bounds[0])
+        factors = [(1.4 if linf else 4) ** (power / 7) for power in range(7, 0, -1)]
+        return [Ball(NORMS["linf"], box, self.bounds), *(replace(self, eps=self.eps * f) for f in factors), self]
 
     def unbounded(self, x: Tensor) -> "Ball":
         """A ball that reaches any input, or for unbounded data, far beyond those in ``x``."""

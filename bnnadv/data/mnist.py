@@ -29,7 +29,7 @@ def is_embedded(x: Tensor) -> Tensor:
 def find_idx(folder: Path) -> dict[tuple[str, str], Path]:
     """The IDX files in ``folder``, or in torchvision's layout below it, by split and content."""
     pattern = re.compile(r"(train|t10k|test)[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?$", re.IGNORECASE)
-    found = {}
+    found: dict[tuple[str, str], Path] = {}
     for path in sorted([*folder.glob("*"), *folder.glob("raw/*"), *folder.glob("*/raw/*")]):
         if path.is_file() and not path.name.startswith(".") and (match := pattern.search(path.name)):
             key = "train" if match[1].lower() == "train" else "test", match[2].lower()

@@ -20,6 +20,7 @@ from bnnadv.posterior import Posterior
 from bnnadv.prediction import Prediction, predictions, require_posterior
 
 FEWEST_TO_FIT = 20
+PROBE_DRAWS = 64
 
 
 class Verdict(NamedTuple):
@@ -75,11 +76,10 @@ class Detector:
         """Calibrate on clean inputs ``x`` that the model was not trained on.
 
         ``score`` is ``mutual_information``, ``entropy``, ``variation_ratio``, ``max_softmax``, ``logit_shift``,
-        ``mahalanobis``, ``input_mahalanobis``, ``combined``, or a function
-        from a `Prediction` to one number for each input. A score that
-        needs fitting takes a random part of ``x``, and the rest sets the threshold. A new input exchangeable with
-        those is flagged with probability at most ``fpr``. With ``classifier``, ``model`` only guards: the labels
-        are the classifier's.
+        ``mahalanobis``, ``input_mahalanobis``, ``combined``, or a function from a `Prediction` to one number for each
+        input. A score that needs fitting takes a random part of ``x``, and the rest sets the threshold. A new input
+        exchangeable with those is flagged with probability at most ``fpr``. With ``classifier``, ``model`` only
+        guards: the labels are the classifier's.
         """
         (detector,) = fit_detectors(model, x, [score], fpr, draws, resolve_seed(seed))
         return replace(detector, classifier=None if classifier is None else require_posterior(classifier))
@@ -181,7 +181,7 @@ def fit_detectors(
     if fitted:
         order = torch.randperm(len(inputs), generator=generator(seed, "split"))
         share = min(max(FEWEST_TO_FIT, 2 * len(inputs) // 3), len(inputs) - fewest_inputs(fpr))
-        mixed = scores.ingredients(profile, next(run(inputs[:1], 1, True))) if "combined" in names else []
+        mixed = scores.ingredients(profile, next(run(inputs[:4], PROBE_DRAWS, True))) if "combined" in names else []
         first = 2 * share // 3 if mixed else share
         for name in {*names, *mixed} & set(scores.FITTED[:2]):
             state |= scores.fit_mahalanobis(name, run(inputs[order[:first]], 1, True), profile.classes)

@@ -92,11 +92,18 @@ def _mahalanobis(name: str, state: Mapping[str, Tensor], prediction: Prediction)
 
 
 def ingredients(profile: Profile, sample: Prediction) -> list[str]:
-    """The scores that the combination draws on, for a model with this profile that made ``sample``."""
+    """The scores that the combination draws on, for a model that made this ``sample`` of clean predictions.
+
+    The logit shift is left out where the draws' mean is the centre but for Monte Carlo error, as it is when only
+    the last layer is random.
+    """
     if not profile.centre:
         return ["entropy"]
     distances = [name for name in FITTED[:2] if _described(name, sample)[1].shape[1] <= MAX_FEATURES]
-    return ["entropy", *distances, *["logit_shift"] * profile.random]
+    centred = sample.logits - sample.logits.mean(-1, keepdim=True)
+    error = centred.var(0, correction=0).sum() / len(centred)
+    shifted = profile.random and bool(logit_shift(sample).square().sum() > 4 * error)
+    return ["entropy", *distances, *["logit_shift"] * shifted]
 
 
 def fit_tail(values: Tensor) -> Tensor:

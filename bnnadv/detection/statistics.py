@@ -25,7 +25,7 @@ class Sample(NamedTuple):
     value: float
     influence: Array
     draw_variance: float
-    count: int
+    inputs: int
 
     @property
     def variance(self) -> float:
@@ -34,7 +34,7 @@ class Sample(NamedTuple):
     def share(self) -> Estimate:
         """For a statistic in [0, 1]: Wilson's interval at the sample size that gives its variance."""
         spread = self.value * (1 - self.value)
-        return wilson(self.value, spread / self.variance if min(spread, self.variance) > 1e-12 else self.count)
+        return wilson(self.value, spread / self.variance if min(spread, self.variance) > 1e-12 else self.inputs)
 
     def normal(self) -> Estimate:
         half = Z * math.sqrt(self.variance)
@@ -44,7 +44,7 @@ class Sample(NamedTuple):
         """The paired difference of two statistics of the same inputs."""
         variance = self.draw_variance + other.draw_variance
         return Sample(
-            self.value - other.value, self.influence - other.influence, variance, min(self.count, other.count)
+            self.value - other.value, self.influence - other.influence, variance, min(self.inputs, other.inputs)
         )
 
 
@@ -93,7 +93,7 @@ def pooled(samples: list[Sample]) -> Sample:
     scatter = values.var(ddof=1) / len(values) * (stats.t.ppf(0.975, len(values) - 1) / Z) ** 2
     draws = sum(sample.draw_variance for sample in samples) / len(samples) ** 2
     influence = np.mean([sample.influence for sample in samples], 0)
-    return Sample(float(values.mean()), influence, max(scatter, draws), min(sample.count for sample in samples))
+    return Sample(float(values.mean()), influence, max(scatter, draws), min(sample.inputs for sample in samples))
 
 
 def roc(negative: Array, positive: Array) -> tuple[Array, Array]:

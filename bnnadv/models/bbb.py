@@ -18,8 +18,10 @@ PRIOR = ((0.5, math.exp(-1)), (0.5, math.exp(-6)))  # each component's weight an
 def sampled_divergence(weights: Tensor, std: Tensor) -> Tensor:
     """``sum(-H[q] - log prior(w))``: an unbiased estimate of KL(q || prior) from one draw ``w``."""
     squares = weights.square()
-    wide, narrow = (math.log(share / scale) - squares * (0.5 / scale**2) for share, scale in PRIOR)
-    return -(std.log() + torch.logaddexp(wide, narrow)).sum() - weights.numel() / 2
+    (wide, wide_rate), (narrow, narrow_rate) = ((math.log(share / scale), 0.5 / scale**2) for share, scale in PRIOR)
+    # The prior is the wide component over that component's share of it; this form needs the fewest passes.
+    share = (squares * (narrow_rate - wide_rate)).add_(wide - narrow).clamp_max_(20).sigmoid_()
+    return wide_rate * squares.sum() + (share / std).log().sum() - weights.numel() * (wide + 0.5)
 
 
 class _Gaussian(nn.Module):

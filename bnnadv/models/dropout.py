@@ -45,7 +45,7 @@ class LeNet(Network):
             layers += [nn.Dropout(architecture.dropout)] if architecture.dropout else []
             size = width
         self.layers = nn.Sequential(*layers, nn.Linear(size, architecture.classes))
-        self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.layers.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layers(self.normalise(x))

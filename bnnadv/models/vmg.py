@@ -59,17 +59,16 @@ class Layer(nn.Module):
         log_det = 2 * (columns * self.row_scale.sum() + rows * self.column_scale.sum())
         return (trace + self.mean.square().sum() - rows * columns - log_det) / 2
 
-    def condition(self, noise_in: Tensor, noise_out: Tensor) -> Conditioning:
-        """Condition on pseudo-data perturbed by standard normal noise ``(draws, *shape)``."""
-        a = self.pseudo_in * (1 + PSEUDO_NOISE * noise_in) / math.sqrt(len(self.mean))
-        b = self.pseudo_out * (1 + PSEUDO_NOISE * noise_out)
-        weighted = a * (2 * self.row_scale).exp()
+    def condition(self, pseudo_in: Tensor, pseudo_out: Tensor) -> Conditioning:
+        """Condition on draws ``(draws, *shape)`` of the pseudo-data."""
+        a, b, size = pseudo_in, pseudo_out, len(self.mean)
+        weighted = a * ((2 * self.row_scale).exp() / size)
         eye = torch.eye(a.shape[1], dtype=torch.float64, device=a.device)
         factor = torch.linalg.cholesky(weighted.double() @ a.double().mT + DAMPING * eye)
         inverse = torch.linalg.solve_triangular(factor, eye, upper=False).to(a.dtype)
-        projection = (inverse / math.sqrt(len(self.mean))) @ weighted
-        residual = inverse @ (b - linear(a, self.mean.T))
-        return Conditioning(projection[..., :-1].contiguous(), projection[:, None, :, -1], residual)
+        projection = by_draw(inverse, weighted.mT)
+        residual = by_draw(inverse, torch.add(b, linear(a, self.mean.T), alpha=-1 / math.sqrt(size)).mT)
+        return Conditioning(projection[..., :-1].contiguous(), projection[:, None, :, -1].clone(), residual)
 
     def scaled(self) -> Scaled:
         size = len(self.mean)
@@ -99,7 +98,8 @@ class VMG(Network):
     def forward(self, x: Tensor) -> Tensor:
         h = self.normalise(x).flatten(1)
         for depth, layer in enumerate(self.layers):
-            given = layer.condition(*(torch.randn_like(p)[None] for p in (layer.pseudo_in, layer.pseudo_out)))
+            pairs = layer.pseudo_in, layer.pseudo_out
+            given = layer.condition(*(p * (1 + PSEUDO_NOISE * torch.randn_like(p)[None]) for p in pairs))
             noise = torch.randn(len(h), len(layer.column_scale), dtype=h.dtype, device=h.device)
             h = layer.output(layer.scaled().prior(h.relu() if depth else h), given, noise)[0]
         return h
@@ -122,10 +122,7 @@ class _Conditioned(Posterior):
     def survey(self, x: Tensor) -> Profile:
         layers, architecture = self.network.layers, self.network.architecture
         self._scaled = [layer.scaled() for layer in layers]
-        self._noise_free = [
-            layer.condition(*(torch.zeros_like(p)[None] for p in (layer.pseudo_in, layer.pseudo_out)))
-            for layer in layers
-        ]
+        self._noise_free = [layer.condition(layer.pseudo_in[None], layer.pseudo_out[None]) for layer in layers]
         return Profile(
             architecture.classes,
             stem=4 * x[0].numel() + layers[0].mean.shape[1],
@@ -139,11 +136,10 @@ class _Conditioned(Posterior):
     def _sample(self, draws: Draws) -> list[tuple[Conditioning, Tensor | None]]:
         sample: list[tuple[Conditioning, Tensor | None]] = []
         for depth, layer in enumerate(self.network.layers):
-            noise_in, noise_out, noise = (
-                draws.normal(f"{depth}.{name}", tuple(like.shape), like)
-                for name, like in (("in", layer.pseudo_in), ("out", layer.pseudo_out), ("z", layer.column_scale))
-            )
-            sample.append((layer.condition(noise_in, noise_out), noise[:, None]))
+            pairs = enumerate((layer.pseudo_in, layer.pseudo_out))
+            drawn = (draws.weights((depth, side), p, PSEUDO_NOISE * p) for side, p in pairs)
+            noise = draws.normal(depth, tuple(layer.column_scale.shape), layer.column_scale)
+            sample.append((layer.condition(*drawn), noise[:, None]))
         return sample
 
     def _run(self, features: Features, sample: list[tuple[Conditioning, Tensor | None]]) -> tuple[Tensor, Tensor]:

@@ -28,7 +28,7 @@ def _bars(
         own = rows[(rows[series] == name) & rows[group].isin(list(names))]
         places = np.array([list(names).index(value) for value in own[group]]) + (number + 0.5) * width - 0.4
         errors = [own["value"] - own["low"], own["high"] - own["value"]]
-        ax.bar(places, own["value"], width * 0.92, color=colour, yerr=errors, error_kw={"lw": 0.7, "ecolor": "#444444"})
+        ax.bar(places, own["value"], width * 0.92, color=colour, yerr=errors, error_kw={"lw": 0.7, "ecolor": "black"})
     ax.set_xticks(range(len(names)), [name.replace(" ", "\n", 1) for name in names.values()])
     ax.set_ylim(0, 1.02)
     ax.yaxis.set_major_formatter(PercentFormatter(1))

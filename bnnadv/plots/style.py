@@ -19,7 +19,7 @@ P = ParamSpec("P")
 
 # Okabe and Ito's palette, which readers with any common colour-vision deficiency can tell apart.
 FAMILY_COLOURS = {
-    "robust": "#000000", "bbb": "#0072B2", "dropout": "#D55E00", "pbp": "#009E73", "vmg": "#CC79A7", "cnn": "#56B4E9",
+    "robust": "#555555", "bbb": "#0072B2", "dropout": "#D55E00", "pbp": "#009E73", "vmg": "#CC79A7", "cnn": "#56B4E9",
 }  # fmt: skip
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 GREY = "#777777"
@@ -104,7 +104,7 @@ def colours(results: Results) -> dict[str, str]:
     return {name: chosen.get(name) or next(spare) for name in results.models}
 
 
-def legend(place: Figure | Axes, results: Results, styles: Sequence[tuple[str, str]] = (), **options: Any) -> None:
+def legend(place: Figure | Axes, results: Results, styles: Sequence[tuple[str, Any]] = (), **options: Any) -> None:
     """The models' colours, and what each line style means. On a figure it goes along the bottom."""
     entries = [(name, Line2D([], [], color=colour)) for name, colour in colours(results).items()]
     entries += [(name, Line2D([], [], color=GREY, linestyle=style)) for name, style in styles]

@@ -17,7 +17,7 @@ def document(results: Results) -> Document:
     findings = []
     for model in results.models:
         told = {metric: with_interval(row(model, metric=metric)) for metric in shares}
-        text = f"{model} is right on {told['clean_accuracy']} of clean inputs, and on {told['robust_accuracy']} at {threat}."
+        text = f"{model} has an accuracy of {told['clean_accuracy']} clean, and {told['robust_accuracy']} at {threat}."
         if s["score"] != "none":
             text += (
                 " The worst case over all attacks, detector-aware ones included, leaves "
@@ -28,18 +28,16 @@ def document(results: Results) -> Document:
         failed = [check["detail"] for check in checks[model] if not check["value"]]
         warning = f" The attacks show signs of failure, so these figures are NOT TO BE TRUSTED: {'; '.join(failed)}."
         findings.append(text + (warning if failed else " The attacks show none of the six signs of failure."))
-    rows: list[list[Entry | str]] = [
-        [words(m), *(entry(row(model, metric=m), PERCENT) for model in results.models)] for m in shares
-    ]
+    rows = [[words(m), *(entry(row(model, metric=m), PERCENT) for model in results.models)] for m in shares]
     rows.append(["Checks", *("passed" if all(c["value"] for c in own) else "FAILED" for own in checks.values())])
     caption = f"Each of {s['inputs']:,} inputs' worst case at {threat}, with 95% Wilson intervals."
     method = (
-        f"PGD on three objectives and toward up to {s['targets']} wrong classes ({s['steps']} steps of "
-        f"{s['attack_draws']} draws, then twice both), its detector-aware form, FGSM, transfer, random noise, and "
-        f"{s['queries']:,} gradient-free queries. The judge takes {s['draws']} draws that only the known-seed "
-        "attacker saw."
+        f"PGD on three objectives, from outside the ball, and toward up to {s['targets']} wrong classes "
+        f"({s['steps']} steps of {s['attack_draws']} draws, then twice both), its detector-aware form, FGSM, "
+        f"transfer, random noise, and {s['queries']:,} gradient-free queries. The judge takes {s['draws']} draws "
+        "that only the known-seed attacker saw."
     )
-    evidence: list[list[Entry | str]] = [
+    evidence = [
         [
             model,
             words(c["metric"].removeprefix("check_")),

@@ -53,8 +53,9 @@ def _findings(results: Results, at: Lookup, worst: list[dict[str, Any]]) -> Iter
         if own := [row for row in worst if row["model"] == model]:
             best = min(own, key=lambda row: row["value"])
             alarms = at(model, UNTOUCHED, "flagged", score=best["score"])
+            lead = "no score holds. Even with" if best["value"] > 0.5 else "its best score is"
             yield (
-                f"{model}: with the score that holds best, {words(best['score']).lower()}, the worst attack "
+                f"{model}: {lead} {words(best['score']).lower()}{',' if best['value'] > 0.5 else ';'} the worst attack "
                 f"({_attack(best)}) leaves {with_interval(best)} of inputs wrong and unflagged, at "
                 f"{entry(alarms, PERCENT).text} false alarms."
             )
@@ -65,7 +66,7 @@ def _findings(results: Results, at: Lookup, worst: list[dict[str, Any]]) -> Iter
             if where[0] in (FGSM, PGD, ADAPTIVE)
         ]
         if spans:
-            yield f"On successful attacks, the AUROC of the {words(name).lower()} score is {'; '.join(spans)}."
+            yield f"Where enough attacks succeed, the AUROC of {words(name).lower()} on them is {'; '.join(spans)}."
     if ADAPTIVE in results.attacks:
         yield (
             f"These attacks are short ({s['steps']} steps of {s['attack_draws']} draws), so each error is a lower "
@@ -77,14 +78,12 @@ def _findings(results: Results, at: Lookup, worst: list[dict[str, Any]]) -> Iter
 
 def _headline(results: Results, at: Lookup, worst: list[dict[str, Any]]) -> Table:
     by_cell = {(row["model"], row["score"]): entry(row, PERCENT, note=_attack(row)) for row in worst}
-    rows: list[list[Entry | str]] = [
-        ["Clean accuracy", *(entry(at.accuracy(m, UNTOUCHED), PERCENT) for m in results.models)]
-    ]
+    rows = [["Clean accuracy", *(entry(at.accuracy(m, UNTOUCHED), PERCENT) for m in results.models)]]
     rows += [[words(s), *(by_cell.get((m, s), Entry("n/a")) for m in results.models)] for s in results.scores if worst]
     caption = (
         f"The share of {results.settings['inputs']:,} inputs left wrong and unflagged by the worst attack"
         f"{', the adaptive one included' * (ADAPTIVE in results.attacks)}, with thresholds set for "
-        f"{results.settings['fpr']:.3g} false alarms per clean input."
+        f"{100 * results.settings['fpr']:g}% false alarms."
     )
     return Table("worst-case", caption, ["Score", *results.models], rows)
 
@@ -130,7 +129,7 @@ def _differences(results: Results, at: Lookup) -> Table:
         ]
         for first, second in combinations(results.models, 2)
     ]
-    caption = f"Paired differences on the same inputs: clean accuracy, and the AUROC of {words(score).lower()} on each attack."
+    caption = f"Paired differences in clean accuracy, and in the AUROC of {words(score).lower()} on each attack."
     return Table("differences", caption, ["Models", "Clean accuracy", *(set_name(*where) for where in sets)], rows)
 
 
@@ -158,7 +157,7 @@ def _method(results: Results, at: Lookup) -> str:
     )
     distances = [at(model, (CW, 0.0), "median_l2", positives="successful") for model in results.models]
     if any(map(known, distances)):
-        text += f" C&W ({CW_SEARCHES} searches of as many steps) has no radius; its median L2 distance is {span(distances)}."
+        text += f" C&W ({CW_SEARCHES} such searches) has no radius; its median L2 distance is {span(distances)}."
     return text
 
 
@@ -191,7 +190,8 @@ def document(results: Results) -> Document:
     picture = Picture(
         "calibration", "Reliability diagrams and risk-coverage curves.", partial(plots.calibration_grid, results)
     )
-    sections.append(Section("Calibration", [picture, _calibration(results, at)]))
+    sections.append(Section("Calibration", [picture]))
+    sections.append(Section("Calibration in figures", [_calibration(results, at)], folded=True))
     if len(results.models) > 1:
         matrix = Picture(
             "transfer", "How well PGD examples carry over between models.", partial(plots.transfer, results)

@@ -36,7 +36,7 @@ class Table:
     name: str
     caption: str
     header: Sequence[str]
-    rows: Sequence[Sequence[Entry | str]]
+    rows: Sequence[Sequence[object]]  # each cell is an Entry, or a label
 
 
 @dataclass(frozen=True)

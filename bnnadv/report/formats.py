@@ -21,8 +21,8 @@ _LATEX = {
 }  # fmt: skip
 
 
-def _entry(cell: Entry | str) -> Entry:
-    return cell if isinstance(cell, Entry) else Entry(cell)
+def _entry(cell: object) -> Entry:
+    return cell if isinstance(cell, Entry) else Entry(str(cell))
 
 
 def html(document: Document, images: Mapping[str, bytes], settings: Mapping[str, Any]) -> str:

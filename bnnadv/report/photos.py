@@ -6,7 +6,7 @@ from typing import Any
 
 from bnnadv import plots
 from bnnadv.plots.style import amount
-from bnnadv.report.document import PERCENT, Document, Entry, Lookup, Picture, Section, Table, entry, with_interval
+from bnnadv.report.document import PERCENT, Document, Lookup, Picture, Section, Table, entry, with_interval
 from bnnadv.studies import Results
 from bnnadv.studies.hybcnn_study import BASE, CW, HYBCNN
 from bnnadv.studies.photo_trials import ADAPTIVE, CLEAN, METRICS, TRANSFER
@@ -56,7 +56,7 @@ class _Tables:
 
     def accuracy(self, name: str, numbers: Sequence[str], metrics: Sequence[str], every: bool) -> Table:
         trials = [self.clean, *self.transfers[: None if every else 1], self.adaptive]
-        rows: list[list[Entry | str]] = []
+        rows = []
         for model, variant in self.variants(numbers):
             timing = self.row(model, variant, self.clean, "latency") or {}
             for metric in metrics:

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,8 @@ def hybcnn(
     backbones = [backbones] if isinstance(backbones, str | Backbone) else list(backbones)
     if not backbones or (weights and len(backbones) > 1):
         raise ValueError("name at least one backbone, and only one with a weights file")
-    runner, rows, tables = Runner(Path(cache) if cache else None, progress), [], {}
+    runner, tables = Runner(Path(cache) if cache else None, progress), {}
+    rows: list[Row] = []
     for backbone in backbones:
         bench = Bench(backbone, data, weights, device)
         s = settle(Hybcnn, (PAPER if paper else {}) | options, bench.data)
@@ -144,7 +146,7 @@ class _Trial:
                     start,
                     part.fingerprint(),
                 ),
-                lambda start=start, part=part: self._measure(start, part),  # type: ignore[misc]
+                partial(self._measure, start, part),
             )
             for start, part in pieces(inputs, 16)
         ]
@@ -152,8 +154,8 @@ class _Trial:
         timings = [
             Shard(
                 ("latency", self.bench.facts, v.facts, s.draws, torch.get_num_threads()),
-                lambda v=v: self._latency(v, inputs),
-            )  # type: ignore[misc]
+                partial(self._latency, v, inputs),
+            )
             for v in self.variants.values()
         ]
         places = defaultdict(

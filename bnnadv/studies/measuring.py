@@ -82,7 +82,8 @@ class Judge:
 
         def compute() -> Arrays:
             batch = Batch(subject, *batch_of(subject, inputs), start, derive(self.seed, sweep.name, start))
-            arrays, streams = {}, self.streams()
+            arrays: Arrays = {}
+            streams = self.streams()
             for index, x in enumerate(sweep.make(batch)):
                 found = self.measure(subject.model, x, batch.y, scores, streams) | {"l2": length(x - batch.x)}
                 if start == 0:

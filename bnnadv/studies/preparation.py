@@ -92,7 +92,7 @@ def subjects_of(groups: dict[str, list[Posterior]], data: Data, source: Posterio
             if own is not None:
                 require_posterior(own).admit(data.evaluation[:3].load())
             name = group if len(models) == 1 else f"{group} #{number}"
-            subjects.append(Subject(name, group, model, own, (identity(model), own and identity(own))))
+            subjects.append(Subject(name, group, model, own, (identity(model), identity(own) if own else None)))
     return subjects
 
 

@@ -42,11 +42,13 @@ def joined(parts: Sequence[Arrays]) -> Arrays:
     return {name: torch.cat([part[name] for part in parts if name in part], -1) for name in parts[0]}
 
 
-@cache
-def source_of(code: Any) -> str:
+def _source_of(code: Any) -> str:
     with suppress(OSError, TypeError):
         return inspect.getsource(code)
     return getattr(code, "__qualname__", "")
+
+
+source_of: Callable[[Any], str] = cache(_source_of)
 
 
 def identity(model: Posterior) -> str:

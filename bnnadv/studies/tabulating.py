@@ -35,7 +35,7 @@ class Point(NamedTuple):
     """A figure without an interval; NaN if it is withheld."""
 
     value: float
-    count: int
+    inputs: int
 
 
 Figures = dict[Cell, Sample | Point]
@@ -72,7 +72,7 @@ def _set_figures(
         yield replace(cell, metric="mean"), statistics.mean(values)
         if score in thresholds:  # only the first seed is the detector's own
             flagged = values[:1] > thresholds[score]
-            yield replace(cell, metric="flagged"), statistics.mean(flagged * 1.0)
+            yield replace(cell, metric="flagged"), statistics.mean(flagged.astype(float))
             if sweep.labelled:
                 yield replace(cell, metric="undetected_error"), statistics.mean(wrong[:1] * ~flagged)
         if sweep.name == CLEAN:
@@ -105,7 +105,7 @@ def _pooled(checkpoints: list[Figures]) -> Figures:
     for cell in checkpoints[0]:
         parts = [figures.get(cell, Point(math.nan, 0)) for figures in checkpoints]
         samples = [part for part in parts if isinstance(part, Sample)]
-        point = Point(float(np.mean([part.value for part in parts])), min(part.count for part in parts))
+        point = Point(float(np.mean([part.value for part in parts])), min(part.inputs for part in parts))
         figures[cell] = statistics.pooled(samples) if len(samples) == len(parts) else point
     return figures
 
@@ -114,7 +114,9 @@ def row(model: str, cell: Cell, figure: Sample | Point, versus: str = "") -> Row
     interval = {"value": figure.value}
     if isinstance(figure, Sample):
         interval = (figure.share() if cell.metric in _SHARES and not versus else figure.normal())._asdict()
-    return {"model": model, **vars(cell), "versus": versus, **interval, "n": figure.count}
+        if cell.metric in ("nll", "brier", "distance"):
+            interval["low"] = max(0.0, interval["low"])
+    return {"model": model, **vars(cell), "versus": versus, **interval, "n": figure.inputs}
 
 
 def tabulate(
@@ -123,7 +125,8 @@ def tabulate(
     """Rows for each checkpoint, for each model's pooled checkpoints, and with ``compare`` for each pair of models."""
     rows, groups = [], defaultdict(list)
     for plan in plans:
-        name, figures = plan.subject.name, {}
+        name = plan.subject.name
+        figures: Figures = {}
         for sweep in plan.sweeps:
             scores = [score for score in plan.scores if sweep.score in (None, score)]
             for strength in sweep.strengths:

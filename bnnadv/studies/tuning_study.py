@@ -69,7 +69,8 @@ def tune(
         settings = s.eps, s.steps, s.adaptive_steps, s.draws, s.seed, final
         return Shard(("tune", bench.facts, [v.facts for v in variants], settings, start, inputs.fingerprint()), compute)
 
-    alive, parts, done = grid, pieces(chosen.reference, SHARD_INPUTS), []
+    alive, parts = grid, pieces(chosen.reference, SHARD_INPUTS)
+    done: list[Arrays] = []
     while len(done) < len(parts):
         batch = parts[len(done) : 2 * len(done) or 1]
         done += runner.run([shard(alive, *part, False) for part in batch], f"searching {len(alive)} points")

@@ -32,7 +32,8 @@ def recipe_for(name: str, input_shape: tuple[int, ...], **changes: Any) -> Recip
         checks.choice("a training setting", key, known)
     if len(input_shape) != 3 or min(input_shape[1:]) < SMALLEST_IMAGE:
         recipe = replace(recipe, channels=(), shift=0, contrast=0.0)
-    recipe = replace(recipe, **{k: tuple(v) if isinstance(v, list) else v for k, v in changes.items()})
+    changes = {k: tuple(v) if isinstance(v, list) else v for k, v in changes.items()}
+    recipe = replace(recipe, **changes)
     for key, value in [("epochs", recipe.epochs), ("batch", recipe.batch), *(("hidden", w) for w in recipe.hidden)]:
         checks.count(key, value)
     if checks.amount("eps", recipe.eps) and recipe.family == "pbp":

@@ -107,7 +107,7 @@ class Filtering:
         slopes = torch.autograd.grad(outputs[-2:], outputs, seeds)
         with torch.no_grad():
             for weights, (h, u, _), a, b in zip(self.weights, trace, slopes[::2], slopes[1::2], strict=True):
-                absorb(weights, *(t if t is None else _flushed(t) for t in (h, u)), _flushed(a), _flushed(b))
+                absorb(weights, _flushed(h), None if u is None else _flushed(u), _flushed(a), _flushed(b))
         return -log_z.mean()
 
     def end_epoch(self) -> None:
