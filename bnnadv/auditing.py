@@ -16,7 +16,7 @@ from bnnadv.attacks.tasks import Task, prepare, slices
 from bnnadv.detection.detector import Detector
 from bnnadv.detection.statistics import Estimate, wilson
 from bnnadv.draws import derive
-from bnnadv.posterior import Posterior
+from bnnadv.posterior import Posterior, autograd_off
 from bnnadv.prediction import require_posterior
 
 Records = dict[str, Tensor]  # one value for each input
@@ -157,8 +157,8 @@ def audit(
         detector.model.admit(task.x)
     if source is not None:
         require_posterior(source).admit(task.x)
-    adversarial, parts = torch.empty_like(given), []
-    with torch.no_grad():
+    with autograd_off():
+        adversarial, parts = torch.empty_like(given), []
         for rows in slices(task.x):
             found, records = _audit_slice(task.part(rows, rows.start), ball, detector, source, effort, task.seed)
             adversarial[rows] = found.to(given)

@@ -33,6 +33,13 @@ def autograd_on() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def autograd_off() -> Iterator[None]:
+    """Record nothing, but make ordinary tensors that a later gradient may use, even inside ``inference_mode``."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 class Posterior(nn.Module, ABC):
     """A Bayesian classifier. A family gives `stem`, `head` and `survey`, and may give `centre`."""
 
@@ -89,7 +96,7 @@ class Posterior(nn.Module, ABC):
     def profile(self, x: Tensor) -> Profile:
         shape = tuple(x.shape[1:])
         if shape not in self._profiles:
-            with torch.inference_mode(False), torch.no_grad():
+            with autograd_off():
                 self._profiles[shape] = self.survey(x[:3].detach().to(self.anchor).clone())
         return self._profiles[shape]
 

@@ -14,7 +14,7 @@ from bnnadv.cards import HYBCNN, trained_cards
 from bnnadv.draws import global_seed
 from bnnadv.models.catalogue import build
 from bnnadv.models.network import Architecture
-from bnnadv.posterior import Posterior
+from bnnadv.posterior import Posterior, autograd_off
 from bnnadv.prediction import require_posterior
 
 
@@ -22,7 +22,7 @@ def load(name: str | Path, *, weights: str | Path | None = None, device: str | t
     """A zoo model, or one that `save` wrote. For a hyBCNN, ``weights`` names a file to use in place of a download."""
     if not isinstance(name, str | Path):
         raise TypeError(f"expected a zoo name or a path, got {type(name).__name__}")
-    with torch.inference_mode(False), torch.no_grad():
+    with autograd_off():
         if str(name).startswith("hybcnn-") and not Path(name).is_file():
             from bnnadv.models.backbones import Backbone
 

@@ -147,6 +147,13 @@ def test_an_audit_scores_what_it_returns(plain, digits, reference):
     assert result.trusted
 
 
+def test_detectors_and_audits_work_under_inference_mode():
+    with torch.inference_mode():
+        model, x = bnnadv.wrap(networks.mlp()), torch.rand(60, *networks.SHAPE)
+        detector = bnnadv.Detector.fit(model, x, "combined")
+        assert bnnadv.audit(model, x[:4], None, 0.5, detector, steps=5, queries=2).robust_accuracy == 0
+
+
 def test_an_audit_sees_through_rounding(plain, digits):
     result = bnnadv.audit(bnnadv.wrap(Rounded(plain)), digits[0][:40], digits[1][:40], 0.3, **EFFORT)
     assert result.robust_accuracy < 0.2

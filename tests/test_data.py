@@ -133,6 +133,7 @@ def labelled(tmp_path):
     [
         "filename,label\nb.png,0\na.png,2\n",
         '\ufeffMy photos;;\r\n\r\nLabel;Note;File Name\r\n2.0;"x;y";A.PNG\r\n;;\r\n0;;b.png',
+        "a.png 2.000000e+00\nb.png 0.000000e+00\n",
         "a\t2\nb\t0\n",
     ],
 )

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 import bnnadv
 from bnnadv import plots, report, studies
 from bnnadv.models.backbones import Backbone
+from bnnadv.studies.runner import identity
 from bnnadv.studies.tuning_study import hopeless
 
 HOSTILE = "=<script>$\\x{_%</script>"
@@ -132,6 +133,13 @@ def test_shards_are_reused_only_while_nothing_changes(audited, monkeypatch):
         before, count = count, run()[1]
         assert count > before
     assert run(eps=0.2)[1] > count
+
+
+def test_a_users_functions_are_part_of_a_models_identity():
+    samples, pair = {"weight": torch.zeros(2, 64, 4)}, networks.Pair()
+    models = [bnnadv.from_pyro(model, samples) for model in (networks.softmax_regression, networks.mean_field)]
+    models += [bnnadv.wrap(pair, output=output) for output in (0, 1)]
+    assert len({identity(model) for model in models}) == 4
 
 
 def test_an_earlier_report_is_kept(audited, tmp_path):

@@ -12,7 +12,7 @@ from bnnadv.adapters.programs import Program, compile_program
 from bnnadv.adapters.snapshot import Classifier, Output, refuse_probabilities, snapshot
 from bnnadv.adapters.tracing import uses_global_generator
 from bnnadv.draws import Draws, generator, global_seed
-from bnnadv.posterior import Centre, Features, Posterior, autograd_on
+from bnnadv.posterior import Centre, Features, Posterior, autograd_off, autograd_on
 from bnnadv.schedule import Profile
 
 
@@ -26,7 +26,7 @@ def wrap(
     """
     if isinstance(module, Posterior):
         raise TypeError("this is a bnnadv posterior already; use it as it is")
-    with torch.inference_mode(False), torch.no_grad():
+    with autograd_off():
         return Wrapped(Classifier(snapshot(module), mean, std, output), bounds)
 
 

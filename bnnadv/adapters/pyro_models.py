@@ -16,7 +16,7 @@ from bnnadv import files
 from bnnadv.adapters.modules import check_logits, probe_like, shape_error
 from bnnadv.adapters.snapshot import Normalise, Output, pick_logits
 from bnnadv.draws import Draws, derive, global_seed
-from bnnadv.posterior import Features, Posterior, autograd_on
+from bnnadv.posterior import Features, Posterior, autograd_off, autograd_on
 from bnnadv.schedule import Profile
 
 Latents = dict[str, Tensor]
@@ -90,6 +90,7 @@ class PyroPosterior(Posterior):
             if len(set(lengths.values())) != 1 or 0 in lengths.values():
                 raise ValueError(f"every site needs the same, positive number of MCMC samples, got {lengths}")
         self._user = model, guide  # in a tuple, so that they are not submodules, which `.to()` would change
+        self.given = model, guide if callable(guide) else None, output
         self._store = _private_store([model, guide])
         self._label_site: str | None = None
         self._asked: tuple[Tensor, ...] = ()  # the guide's arguments
@@ -128,7 +129,7 @@ class PyroPosterior(Posterior):
     def _from_guide(self, seed: int, arguments: tuple[Tensor, ...]) -> Latents:
         import pyro
 
-        with torch.inference_mode(False), torch.no_grad(), self._apart(seed):
+        with autograd_off(), self._apart(seed):
             sites = pyro.poutine.trace(self._user[1]).get_trace(*arguments).nodes
             return {n: s["value"].detach() for n, s in sites.items() if _is_latent(s)}
 

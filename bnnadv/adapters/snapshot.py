@@ -141,7 +141,7 @@ class Classifier(nn.Module):
 class Logits(nn.Module):
     def __init__(self, output: Output) -> None:
         super().__init__()
-        self.output = output
+        self.given = (output,)
 
     def forward(self, result: Any) -> Tensor:
-        return pick_logits(result, self.output)
+        return pick_logits(result, *self.given)

@@ -13,7 +13,7 @@ from bnnadv.attacks.norms import per_input
 from bnnadv.attacks.objectives import Goal
 from bnnadv.attacks.queries import JUDGE_DRAWS, Queries
 from bnnadv.draws import derive, generator, resolve_seed
-from bnnadv.posterior import Posterior
+from bnnadv.posterior import Posterior, autograd_off
 from bnnadv.prediction import require_posterior
 
 SLICE_FLOATS = 1 << 21  # an attack keeps several copies of its inputs, so it takes this much at a time
@@ -75,8 +75,8 @@ def slices(x: Tensor) -> list[slice]:
 
 def carry_out(search: Callable[[Task], Tensor], task: Task, given: Tensor) -> Tensor:
     """``search`` on each slice of the task, as a tensor like ``given``. What it left alone is bit for bit the same."""
-    result = torch.empty_like(given)
-    with torch.no_grad():
+    with autograd_off():
+        result = torch.empty_like(given)
         for rows in slices(task.x):
             found = search(task.part(rows, rows.start))
             result[rows] = torch.where((found == task.x[rows]).to(given.device), given[rows], found.to(given))

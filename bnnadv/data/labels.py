@@ -12,14 +12,14 @@ MAX_TABLE_BYTES = 256 << 20
 _FILE_COLUMNS = ("filename", "file", "image", "imagename", "imageid", "path", "filepath", "imagepath", "name", "id")
 _LABEL_COLUMNS = ("label", "labels", "truelabel", "class", "classid", "classindex", "target", "category", "y")
 _WORDNET = re.compile(r"n\d{8}", re.IGNORECASE)
-_WHOLE = re.compile(r"[+-]?\d+([.,]0{1,2})?")
+_WHOLE = re.compile(r"[+-]?\d+([.,]0{1,2}|([.,]\d+)?[eE][+-]\d\d)?")  # "1.000" may mean a thousand
 
 
 def class_indices(names: list[str], classes: int | None, where: Path) -> list[int]:
     """Class indices from whole numbers, from ImageNet's WordNet ids, or from names, which are numbered as sorted."""
     distinct = sorted(set(names))
     if all(_WHOLE.fullmatch(name) for name in distinct):
-        indices = [int(re.split("[.,]", name)[0]) for name in names]
+        indices = [float(name.replace(",", ".")) for name in names]
         return checks.labels(f"the labels in {where}", indices, len(indices), classes).tolist()
     if any(_WORDNET.fullmatch(name) for name in distinct):
         from timm.data import ImageNetInfo

@@ -16,7 +16,7 @@ from bnnadv.data.inputs import Inputs, as_inputs
 from bnnadv.detection import scores
 from bnnadv.detection.scores import Function, Score, State
 from bnnadv.draws import Stream, generator, resolve_seed
-from bnnadv.posterior import Posterior
+from bnnadv.posterior import Posterior, autograd_off
 from bnnadv.prediction import Prediction, predictions, require_posterior
 
 FEWEST_TO_FIT = 20
@@ -136,6 +136,7 @@ class Detector:
         )
 
     @classmethod
+    @autograd_off()
     def load(
         cls, path: str | Path, model: Posterior, *, score: Function | None = None, classifier: Posterior | None = None
     ) -> "Detector":
@@ -162,6 +163,7 @@ def _require(given: int, needed: int, fpr: float) -> None:
         )
 
 
+@autograd_off()
 def fit_detectors(
     model: Posterior, x: Any, kinds: Sequence[str | Function], fpr: float, draws: int, seed: int
 ) -> list[Detector]:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from bnnadv import checks
@@ -12,7 +11,7 @@ from bnnadv.adapters.layers import ActivationNoise, GaussianWeights
 from bnnadv.adapters.modules import Wrapped
 from bnnadv.adapters.snapshot import Classifier, Output, replace_modules, snapshot
 from bnnadv.adapters.tracing import called_module, trace
-from bnnadv.posterior import Posterior
+from bnnadv.posterior import Posterior, autograd_off
 
 _CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 # Sigmoids are left alone: in these networks they are gates, not activations.
@@ -52,7 +51,7 @@ def bwobl(
     """
     alpha, beta = checks.amount("alpha", alpha), checks.amount("beta", beta)
     names = [layers] if isinstance(layers, str) else list(layers)
-    with torch.inference_mode(False), torch.no_grad():
+    with autograd_off():
         original = snapshot(net).eval()
         known = {name for name, _ in original.named_modules(remove_duplicate=False)} | {"stem", "all"}
         if not names or not known.issuperset(names):

@@ -66,7 +66,7 @@ def calibration_grid(results: Results) -> Any:
     for (above, below), where in zip(axes.T, sets, strict=True):
         reliability(results, *where, ax=above)
         risk_coverage(results, *where, ax=below)
-        below.set(title="", **({} if where[0] == CLEAN else {"ylim": (-0.04, 1.04)}))
+        below.set(title="", xlabel="Coverage", **({} if where[0] == CLEAN else {"ylim": (-0.04, 1.04)}))
     for ax in axes[:, 1:].flat:
         ax.set_ylabel("")
     style.legend(figure, results)

@@ -56,7 +56,7 @@ def audit_bars(results: Results, ax: Axes | None = None) -> Any:
         name: words(name) for name in ("clean_accuracy", "robust_accuracy", "undetected_error", "false_alarm_rate")
     }
     ax = _bars(ax, results.table, "metric", metrics, "model", style.colours(results))
-    ax.set_title(f"{set_name(*results.sets[0])}: each input's worst case, detector-aware attacks included")
+    ax.set_title(f"{set_name(*results.sets[0])}: each input's worst case")
     return ax.figure
 
 

@@ -10,7 +10,7 @@ from bnnadv.detection import statistics
 from bnnadv.plots import style
 from bnnadv.plots.style import grid, panel, set_name, styled, words
 from bnnadv.studies import Results
-from bnnadv.studies.sweeps import ADAPTIVE, CLEAN
+from bnnadv.studies.sweeps import ADAPTIVE, CLEAN, FGSM
 from bnnadv.studies.tabulating import FEWEST, successes
 
 
@@ -54,12 +54,12 @@ def roc(
 ) -> Any:
     """Each model's ROC curve on one image set, and dashed, under the attack that knows the score.
 
-    By default: the first score, the first attack, and the strength nearest the adaptive attack's. ``positives``
-    is ``all`` or ``successful``, and ``negatives`` is ``clean`` or ``noisy``. A pooled model shows its first
-    checkpoint.
+    By default: the first score, FGSM or else the first attack, and the strength nearest the adaptive attack's.
+    ``positives`` is ``all`` or ``successful``, and ``negatives`` is ``clean`` or ``noisy``.
+    A pooled model shows its first checkpoint.
     """
     score = checks.choice("score", score or results.scores[0], results.scores)
-    set = set or [*results.attacks, results.sets[-1][0]][0]
+    set = set or (FGSM if results.has(FGSM) else [*results.attacks, results.sets[-1][0]][0])
     checks.choice("positives", positives, ("all", "successful"))
     checks.choice("negatives", negatives, ("clean", "noisy"))
     adaptive = [(ADAPTIVE, results.strengths(ADAPTIVE)[-1])] if results.has(ADAPTIVE) and set != ADAPTIVE else []

@@ -8,6 +8,10 @@ from bnnadv.report.document import PERCENT, Document, Entry, Lookup, Picture, Se
 from bnnadv.studies import Results
 
 
+def _verdict(passed: bool) -> Entry:
+    return Entry("passed") if passed else Entry("FAILED", alarm=1)
+
+
 def document(results: Results) -> Document:
     s, at, where = results.settings, Lookup(results), results.sets[0]
     row, threat = partial(at, where=where, score=s["score"]), f"{s['norm'].capitalize()} ε={amount(s['eps'])}"
@@ -29,7 +33,7 @@ def document(results: Results) -> Document:
         warning = f" The attacks show signs of failure, so these figures are NOT TO BE TRUSTED: {'; '.join(failed)}."
         findings.append(text + (warning if failed else " The attacks show none of the six signs of failure."))
     rows = [[words(m), *(entry(row(model, metric=m), PERCENT) for model in results.models)] for m in shares]
-    rows.append(["Checks", *("passed" if all(c["value"] for c in own) else "FAILED" for own in checks.values())])
+    rows.append(["Checks", *(_verdict(all(c["value"] for c in own)) for own in checks.values())])
     caption = f"Each of {s['inputs']:,} inputs' worst case at {threat}, with 95% Wilson intervals."
     method = (
         f"PGD on three objectives, from outside the ball, and toward up to {s['targets']} wrong classes "
@@ -41,7 +45,7 @@ def document(results: Results) -> Document:
         [
             model,
             words(c["metric"].removeprefix("check_")),
-            Entry("passed" if c["value"] else "FAILED", alarm=1 - c["value"]),
+            _verdict(c["value"]),
             c["detail"],
         ]
         for model, own in checks.items()

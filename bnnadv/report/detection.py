@@ -27,7 +27,7 @@ from bnnadv.report.document import (
 )
 from bnnadv.studies import Results
 from bnnadv.studies.detection_study import TRANSFER, worst_cases
-from bnnadv.studies.sweeps import ADAPTIVE, CLEAN, CW, CW_SEARCHES, FGSM, PGD
+from bnnadv.studies.sweeps import ADAPTIVE, BLACK_BOX, CLEAN, CW, CW_SEARCHES, FGSM, PGD, TRANSFER_STEPS
 
 Where = tuple[str, float]
 UNTOUCHED = CLEAN, 0.0
@@ -155,6 +155,8 @@ def _method(results: Results, at: Lookup) -> str:
         "against each score in turn. A noisy negative is a clean input with random noise as large, in L2, as the "
         "attack's change to it."
     )
+    if BLACK_BOX in results.attacks:
+        text += f" Black-box attacks come from a deterministic network; their PGD takes {TRANSFER_STEPS} fixed steps."
     distances = [at(model, (CW, 0.0), "median_l2", positives="successful") for model in results.models]
     if any(map(known, distances)):
         text += f" C&W ({CW_SEARCHES} such searches) has no radius; its median L2 distance is {span(distances)}."
@@ -188,7 +190,9 @@ def document(results: Results) -> Document:
     if len(results.sets) > 1:
         sections += [_details(results, at, name, number) for number, name in enumerate(results.scores, 1)]
     picture = Picture(
-        "calibration", "Reliability diagrams and risk-coverage curves.", partial(plots.calibration_grid, results)
+        "calibration",
+        f"Reliability diagrams, and risk against coverage by {words(score).lower()}.",
+        partial(plots.calibration_grid, results),
     )
     sections.append(Section("Calibration", [picture]))
     sections.append(Section("Calibration in figures", [_calibration(results, at)], folded=True))

@@ -34,7 +34,7 @@ def _metric_name(metric: str) -> str:
 def _method(s: dict[str, Any]) -> str:
     labels = " They are model-labelled, by the base network." * (s["labels"] != "given")
     return (
-        f"{s['inputs']:,} photos of {s['data']}, {s['draws']} draws, ε={amount(s['eps'])}.{labels} The transfer "
+        f"{s['inputs']:,} photos, {s['draws']} draws, ε={amount(s['eps'])}.{labels} The transfer "
         "attack is the paper's: PGD on the deterministic network, scored on the noisy one. The adaptive attack "
         f"is PGD on the noisy network itself, {s['adaptive_steps']} steps of one draw. In a top-5 vote each draw "
         "votes for its five best classes. Ranges are 95% Wilson intervals over the photos, for one set of draws."

@@ -38,17 +38,7 @@ from bnnadv.studies.sweeps import Sweep
 from bnnadv.studies.tabulating import Cell, row, tabulate
 
 TRANSFER = "Transfer"
-_RESERVED = (
-    sweeps.CLEAN,
-    sweeps.FGSM,
-    sweeps.BLACK_BOX,
-    sweeps.PGD,
-    sweeps.CW,
-    sweeps.ADAPTIVE,
-    sweeps.GAUSSIAN,
-    TRANSFER,
-    *noise.KINDS,
-)
+_RESERVED = (sweeps.CLEAN, *sweeps.ATTACKS, sweeps.GAUSSIAN, TRANSFER, *noise.KINDS)
 
 
 def detection(
@@ -127,9 +117,10 @@ def _outliers(name: str, other: Any, like: Posterior, count: int) -> Sweep:
 def _plan(subject: Subject, detectors: dict[str, Detector], data: Data, s: Detection, extra: list[Sweep]) -> Plan:
     population = population_of(data)
     fingerprint = population.inputs.fingerprint() if "noise" in s.builtin else ""
+    black_box = [sweeps.fgsm(s.eps, s.draws, black_box=True), sweeps.transferred(max(s.eps))]
     choices = {
         "fgsm": [sweeps.fgsm(s.eps, s.draws)],
-        "black-box": [sweeps.fgsm(s.eps, s.draws, black_box=True)] if subject.source else [],
+        "black-box": black_box if subject.source else [],
         "pgd": [sweeps.iterated(s.eps, s.steps, s.attack_draws)],
         "cw": [sweeps.nearest(s.steps, s.attack_draws, s.draws)],
         "adaptive": [sweeps.adaptive(n, d, max(s.eps), s.steps, s.attack_draws) for n, d in detectors.items()],

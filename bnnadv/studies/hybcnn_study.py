@@ -130,7 +130,7 @@ class _Trial:
         model, (x, _) = self.bench.model(variant), self.bench.batch(inputs[:1])
         predict(model, x, 1, 0)
         begun = time.perf_counter()
-        predict(model, x, self.s.draws, 0).labels("vote").cpu()
+        predict(model, x, model.profile(x).needed(self.s.draws), 0).labels("vote").cpu()
         return {"seconds": torch.tensor([time.perf_counter() - begun])}
 
     def rows(self, runner: Runner, inputs: Inputs) -> Iterator[Row]:

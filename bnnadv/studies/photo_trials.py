@@ -18,6 +18,7 @@ from bnnadv.settings import Photos
 from bnnadv.studies.preparation import as_data, own_labels
 from bnnadv.studies.results import Row
 from bnnadv.studies.runner import identity
+from bnnadv.studies.sweeps import transfer_pgd
 
 METRICS = {"top1_vote": (1, "vote"), "top5_vote": (5, "vote"), "top1_mean": (1, "mean"), "top5_mean": (5, "mean")}
 CLEAN, TRANSFER, ADAPTIVE = "Clean", "Transfer PGD", "Adaptive PGD"
@@ -66,8 +67,7 @@ class Bench:
         return x, (own_labels(self.base, x) if inputs.y is None else inputs.y).to(x.device)
 
     def transfer(self, x: Tensor, y: Tensor, eps: float, steps: int, seed: int) -> Tensor:
-        """The paper's attack: textbook PGD on the deterministic network."""
-        return pgd(self.base, x, y, eps, steps=steps, step_size=eps / 4, seed=seed)
+        return transfer_pgd(self.base, x, y, eps, steps, seed)
 
 
 def adaptive(model: Posterior, x: Tensor, y: Tensor, settings: Photos, seed: int) -> Tensor:

@@ -27,6 +27,7 @@ S = TypeVar("S", bound=Sampling)
 Models = Mapping[str, Posterior | Sequence[Posterior]] | Posterior
 _MAY_BE_ZERO = ("seed", "targets")
 LABEL_PROBES = 32
+_VALUES = int | float | str | Tensor | np.ndarray | torch.nn.Module  # the globals that a function is known by
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,10 +160,14 @@ def cached_detectors(
 
 def describe(thing: Any) -> Any:
     """What identifies a setting in a shard's key: a function is known by its code and the values it holds."""
-    if isinstance(thing, Tensor):
-        return files.digest([thing])
+    if isinstance(thing, Tensor | np.ndarray):
+        return files.digest([checks.tensor("an array that a function holds", thing)])
     if isinstance(thing, Posterior):
         return identity(thing)
+    if isinstance(thing, torch.nn.Module):
+        return source_of(type(thing)), repr(thing), describe(list(thing.state_dict().values()))
+    if isinstance(thing, list | tuple):
+        return [describe(part) for part in thing]
     if not callable(thing):
         return repr(thing)
     if hasattr(thing, "func"):  # functools.partial
@@ -171,9 +176,7 @@ def describe(thing: Any) -> Any:
     if code is None:
         return source_of(type(thing)), repr(thing)
     held = [cell.cell_contents for cell in thing.__closure__ or ()] + list(thing.__defaults__ or ())
-    held += [
-        value for name in code.co_names if isinstance(value := thing.__globals__.get(name), int | float | str | Tensor)
-    ]
+    held += [value for name in code.co_names if isinstance(value := thing.__globals__.get(name), _VALUES)]
     constants = [c for c in code.co_consts if not hasattr(c, "co_code")]
     return (
         source_of(thing),

@@ -44,7 +44,7 @@ def joined(parts: Sequence[Arrays]) -> Arrays:
 
 def _source_of(code: Any) -> str:
     with suppress(OSError, TypeError):
-        return inspect.getsource(code)
+        return inspect.getsource(code if inspect.isroutine(code) or inspect.isclass(code) else type(code))
     return getattr(code, "__qualname__", "")
 
 
@@ -52,7 +52,7 @@ source_of: Callable[[Any], str] = cache(_source_of)
 
 
 def identity(model: Posterior) -> str:
-    """The weights, and for a user's module also its code and plain settings."""
+    """The weights, and for a user's module also its code, its plain settings, and what an adapter was ``given``."""
     plain = bool | int | float | str | tuple
     settings = [
         (name, source_of(type(part)), {k: v for k, v in vars(part).items() if isinstance(v, plain) and k[0] != "_"})
@@ -60,7 +60,8 @@ def identity(model: Posterior) -> str:
         if name and not type(part).__module__.startswith(("bnnadv", "torch.fx"))
     ]
     graphs = [part.code for part in model.modules() if isinstance(part, torch.fx.GraphModule)]
-    choices = [source_of(v) if callable(v) else v for m in model.modules() if (v := vars(m).get("output")) is not None]
+    ours = [part for part in model.modules() if type(part).__module__.startswith("bnnadv")]
+    choices = [source_of(v) if callable(v) else v for part in ours for v in getattr(part, "given", ())]
     return files.digest(
         [], model.fingerprint(), settings, graphs, choices, model.anchor.dtype, model.anchor.device.type
     )

@@ -21,16 +21,10 @@ from bnnadv.draws import generator, global_seed
 from bnnadv.posterior import Posterior, autograd_on
 from bnnadv.studies.preparation import Subject, describe
 
-CLEAN, FGSM, BLACK_BOX, PGD, CW, ADAPTIVE, GAUSSIAN = (
-    "Clean",
-    "FGSM",
-    "Black-box FGSM",
-    "PGD",
-    "C&W",
-    "Adaptive",
-    "Gaussian",
-)
-CW_SEARCHES = 4
+CLEAN, GAUSSIAN = "Clean", "Gaussian"
+ATTACKS = "FGSM", "Black-box FGSM", "Black-box PGD", "PGD", "C&W", "Adaptive"
+FGSM, BLACK_BOX, BLACK_BOX_PGD, PGD, CW, ADAPTIVE = ATTACKS
+CW_SEARCHES, TRANSFER_STEPS = 4, 10
 SURROGATE_INPUTS, SURROGATE_DRAWS = 200, 10
 
 
@@ -79,6 +73,19 @@ def iterated(strengths: tuple[float, ...], steps: int, draws: int) -> Sweep:
         return (pgd(b.subject.model, b.x, b.y, eps, steps=steps, draws=draws, seed=b.seed) for eps in strengths)
 
     return Sweep(PGD, make, strengths, (steps, draws), attack=True)
+
+
+def transfer_pgd(source: Posterior, x: Tensor, y: Tensor, eps: float, steps: int, seed: int) -> Tensor:
+    """Khong et al.'s attack: textbook PGD on a deterministic network."""
+    return pgd(source, x, y, eps, steps=steps, step_size=eps / 4, seed=seed)
+
+
+def transferred(eps: float) -> Sweep:
+    def make(b: Batch) -> list[Tensor]:
+        assert b.subject.source is not None
+        return [transfer_pgd(b.subject.source, b.x, b.y, eps, TRANSFER_STEPS, b.seed)]
+
+    return Sweep(BLACK_BOX_PGD, make, (eps,), attack=True)
 
 
 def nearest(steps: int, draws: int, judge_draws: int) -> Sweep:
