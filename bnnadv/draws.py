@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 T = TypeVar("T")
+Memo = dict[Hashable, Any]
 
 PAGE_FLOATS = 1 << 15  # small sites are sampled a page of draws at a time, to share a generator's set-up
 PAGE_DRAWS = 128
@@ -60,7 +61,7 @@ class Stream:
 
     seed: int
     pages: dict[Hashable, tuple[int, Any]] = field(default_factory=dict)
-    blocks: dict[range, "Draws"] = field(default_factory=dict)
+    blocks: dict[range, Memo] = field(default_factory=dict)  # never Draws: a cycle would keep their noise alive
     children: dict[Hashable, "Stream"] = field(default_factory=dict)
 
     def page(self, site: Hashable, number: int, make: Callable[[torch.Generator], T], like: Tensor) -> T:
@@ -76,7 +77,7 @@ class Draws:
 
     stream: Stream
     numbers: range
-    _memo: dict[Hashable, Any] = field(default_factory=dict)
+    _memo: Memo = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -89,7 +90,7 @@ class Draws:
 
     def only(self, number: int) -> "Draws":
         """One of these draws, as a block of its own."""
-        return self.once(("only", number), lambda: Draws(self.stream, range(number, number + 1)))
+        return Draws(self.stream, range(number, number + 1), self.once(("only", number), dict))
 
     def normal(self, site: Hashable, shape: tuple[int, ...], like: Tensor) -> Tensor:
         """Standard normal noise, ``(draws, *shape)``."""

@@ -144,9 +144,7 @@ class Sampler:
 
     def block(self, numbers: range, *features: Tensor) -> Tensor:
         """Logits of one block of draws for one chunk's features."""
-        draws = Draws(self.stream, numbers)
-        if self.plan.keep_noise:
-            draws = self.stream.blocks.setdefault(numbers, draws)
+        draws = Draws(self.stream, numbers, self.stream.blocks.setdefault(numbers, {}) if self.plan.keep_noise else {})
         tiles = schedule.spans(len(features[0]), self.plan.tile)
         if len(tiles) == 1:
             return self.model.head(features, draws)

@@ -1,6 +1,7 @@
 """The guarantees of docs/concepts.md, on every family and adapter. Guarantee 3 is in test_laws.py."""
 
 import copy
+import weakref
 from functools import cache
 
 import networks
@@ -18,6 +19,8 @@ import bnnadv
 from bnnadv import schedule
 from bnnadv.attacks.objectives import Goal
 from bnnadv.attacks.queries import Queries
+from bnnadv.draws import Stream
+from bnnadv.prediction import predictions
 
 
 def frozen():
@@ -176,6 +179,15 @@ def test_streamed_and_replayed_gradients_are_those_of_the_logits(name, monkeypat
     assert (cosine(streamed, expected[:2]) > 0.999).all()
     if name not in ("alexnet", "efficientnet"):
         assert (cosine(direct(), expected) > 0.999).all()
+
+
+def test_noise_is_freed_without_the_garbage_collector(name):
+    model, x, _ = made(name)
+    stream = Stream(0)
+    list(predictions(model, x, range(2), stream))
+    alive = weakref.ref(stream)
+    del stream
+    assert alive() is None
 
 
 def test_bad_input_is_named(name):
