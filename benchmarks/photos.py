@@ -60,6 +60,6 @@ def vote(name: str, count: int) -> Job:
 
 def jobs() -> Jobs:
     if "BNNADV_PHOTOS" in os.environ:
-        yield from ((f"Predict, hyBCNN ResNet-50, {n}", partial(predict, "resnet50", n)) for n in (1, 8))
-        yield "Predict, Full BC ResNet-18, 16", partial(predict, "resnet18", 16, full=True)
-        yield "Vote at risk 0.05, hyBCNN ResNet-50, 24", partial(vote, "resnet50", 24)
+        yield from ((f"Predict, hyBCNN ResNet-50, {n}", partial(predict, "resnet50", n)) for n in (1, 4))
+        yield "Predict, Full BC ResNet-18, 8", partial(predict, "resnet18", 8, full=True)
+        yield "Vote at risk 0.05, hyBCNN ResNet-50, 16", partial(vote, "resnet50", 16)

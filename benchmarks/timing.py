@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bnnadv import products
 
-PATIENCE = 2.5  # seconds; a peer's loop that would take longer is timed in part
+PATIENCE = 1.5  # seconds; a peer's loop that would take longer is timed in part
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Job:
 Jobs = Iterator[tuple[str, Callable[[], Job]]]
 
 
-def timed(run: Callable[[], Any], budget: float = 1.0) -> tuple[float, Any]:
+def timed(run: Callable[[], Any], budget: float = 0.6) -> tuple[float, Any]:
     """The best time of the runs that fit in ``budget`` seconds, and the last result."""
     times: list[float] = []
     while sum(times) <= budget and len(times) < 20:
