@@ -9,6 +9,7 @@ from typing import Any
 from bnnadv import data, files, report, settings, studies, zoo
 from bnnadv.cli import arguments, specs, workers
 from bnnadv.cli.arguments import FAMILIES, flat
+from bnnadv.posterior import Posterior
 from bnnadv.training.carding import train_with_card
 
 DEFAULT_MODELS = {
@@ -44,17 +45,19 @@ def _study(args: Any, device: str, out: Path) -> studies.Results:
     if isinstance(args, arguments.Tune):
         return studies.tune(args.backbone, args.data, weights=args.weights, device=device, **common)
 
-    def examples(*identities: Any) -> Path | None:
+    def examples(*models: Posterior) -> Path | None:
         """A folder of their own for each set of arguments and weights."""
+        if not args.save_examples:
+            return None
         facts = {key: value for key, value in asdict(args).items() if key not in ("quiet", "traceback")}
-        return out / "examples" / files.digest([], facts, identities)[:8] if args.save_examples else None
+        return out / "examples" / files.digest([], facts, [model.fingerprint() for model in models])[:8]
 
     if isinstance(args, arguments.Hybcnn):
         common |= {"weights": args.weights, "paper": args.paper, "device": device, "examples": examples()}
         return studies.hybcnn(flat(args.backbone) or "resnet18", args.data, **common)
     models, source = specs.models(flat(args.model) or list(DEFAULT_MODELS[type(args)]), args, device)
     every = [model for group in models.values() for model in group]
-    common |= {"source": source, "examples": examples([model.fingerprint() for model in every])}
+    common |= {"source": source, "examples": examples(*every)}
     if isinstance(args, arguments.Detect):
         attacks = {n: specs.attack(s, every[0].input_shape) for n, s in specs.by_name(flat(args.attack)).items()}
         return studies.detection(

@@ -1,6 +1,7 @@
 """The detection report. Its headline is the worst case."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -13,12 +14,14 @@ from bnnadv.report.document import (
     PERCENT,
     ROC,
     SIGNED,
+    UNTOUCHED,
     Document,
     Entry,
     Lookup,
     Picture,
     Section,
     Table,
+    Where,
     auroc_table,
     entry,
     known,
@@ -29,8 +32,6 @@ from bnnadv.studies import Results
 from bnnadv.studies.detection_study import TRANSFER, worst_cases
 from bnnadv.studies.sweeps import ADAPTIVE, BLACK_BOX, CLEAN, CW, CW_SEARCHES, FGSM, PGD, TRANSFER_STEPS
 
-Where = tuple[str, float]
-UNTOUCHED = CLEAN, 0.0
 _POINTS = {
     "aupr": "AUPR",
     "tpr_at_1_fpr": "TPR at 1% FPR",
@@ -134,11 +135,9 @@ def _differences(results: Results, at: Lookup) -> Table:
 
 
 def _calibration(results: Results, at: Lookup) -> Table:
-    def cell(model: str, where: Where, metric: str) -> Entry:
-        return entry(at(model, where, metric) or at(model, where, metric, score=results.common_score), ".3f")
-
+    score = results.common_score
     rows = [
-        [set_name(*where), model, *(cell(model, where, metric) for metric in ("ece", "nll", "brier"))]
+        [set_name(*where), model, *(entry(at.of_set(model, where, m, score), ".3f") for m in ("ece", "nll", "brier"))]
         for where in calibration_sets(results)
         for model in results.models
     ]
@@ -176,14 +175,14 @@ def document(results: Results) -> Document:
             "ROC curves; the dashed ones face an attacker who knows the score.",
             partial(plots.roc, results, score),
         )
-        overview = auroc_table("auroc-attacks", results, at, _strongest(results), results.scores, "successful")
+        overview = auroc_table("auroc-attacks", results, at, _strongest(results), "successful")
         sections.append(Section("Attacks", [_method(results, at), bars, f"{ROC} {INTERVALS}", curves, overview]))
     if noises:
-        table = auroc_table("auroc-noise", results, at, noises, results.scores, "all")
+        table = auroc_table("auroc-noise", results, at, noises, "all")
         sections.append(
             Section(
                 "Noise and other data",
-                [Table(table.name, "AUROC against clean inputs.", table.header, table.rows)],
+                [replace(table, caption="AUROC against clean inputs.")],
                 bool(worst),
             )
         )

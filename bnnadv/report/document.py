@@ -9,8 +9,11 @@ from matplotlib.figure import Figure
 
 from bnnadv.plots.style import set_name, words
 from bnnadv.studies import Results
+from bnnadv.studies.sweeps import CLEAN
 from bnnadv.studies.tabulating import FEWEST
 
+Where = tuple[str, float]  # an image set's name and strength
+UNTOUCHED = CLEAN, 0.0
 PERCENT, RATE, SIGNED = ".1%", ".2f", "+.3f"
 INTERVALS = (
     "Ranges are 95% intervals. They cover the choice of inputs and the draws, and for pooled checkpoints the training "
@@ -70,17 +73,20 @@ class Lookup:
         self.keys = ["model", "set", "strength", "metric", "score", "positives", "negatives", "versus", *extra]
         self.rows = {tuple(row[key] for key in self.keys): row for row in results.table.to_dict("records")}
 
-    def __call__(self, model: str, where: tuple[str, float], metric: str, **more: Any) -> dict[str, Any] | None:
+    def __call__(self, model: str, where: Where, metric: str, **more: Any) -> dict[str, Any] | None:
         return self.rows.get((model, *where, metric, *(more.get(key, "") for key in self.keys[4:])))
 
     def auroc(
-        self, model: str, where: tuple[str, float], score: str, positives: str = "all", negatives: str = "clean"
+        self, model: str, where: Where, score: str, positives: str = "all", negatives: str = "clean"
     ) -> dict[str, Any] | None:
         return self(model, where, "auroc", score=score, positives=positives, negatives=negatives)
 
-    def accuracy(self, model: str, where: tuple[str, float], score: str = "") -> dict[str, Any] | None:
-        """An adaptive attack has an accuracy for each score that it aims at."""
-        return self(model, where, "accuracy") or self(model, where, "accuracy", score=score)
+    def of_set(self, model: str, where: Where, metric: str, score: str) -> dict[str, Any] | None:
+        """A figure of a whole set. An adaptive attack has one for each score that it aims at."""
+        return self(model, where, metric) or self(model, where, metric, score=score)
+
+    def accuracy(self, model: str, where: Where, score: str = "") -> dict[str, Any] | None:
+        return self.of_set(model, where, "accuracy", score)
 
 
 def known(row: dict[str, Any] | None) -> bool:
@@ -115,13 +121,11 @@ def span(rows: Iterable[dict[str, Any] | None], form: str = RATE) -> str:
     return low if low == high else f"{low} ({found[0]['model']}) to {high} ({found[-1]['model']})"
 
 
-def auroc_table(
-    name: str, results: Results, at: Lookup, sets: Sequence[tuple[str, float]], scores: Sequence[str], positives: str
-) -> Table:
+def auroc_table(name: str, results: Results, at: Lookup, sets: Sequence[Where], positives: str) -> Table:
     """AUROC against clean inputs: a row for each model and score, a column for each image set."""
     rows = []
     for model in results.models:
-        for score in scores:
+        for score in results.scores:
             found = [at.auroc(model, w, score, positives if w[0] in results.attacks else "all") for w in sets]
             rows += [[model, words(score), *(entry(row, count=True) for row in found)]] if any(found) else []
     which = "all attacked inputs" if positives == "all" else "the attacks that turned a right label wrong"

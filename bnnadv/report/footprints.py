@@ -11,11 +11,13 @@ from bnnadv.report.document import (
     INTERVALS,
     PERCENT,
     ROC,
+    UNTOUCHED,
     Document,
     Lookup,
     Picture,
     Section,
     Table,
+    Where,
     auroc_table,
     entry,
     known,
@@ -24,9 +26,6 @@ from bnnadv.report.document import (
 from bnnadv.studies import Results
 from bnnadv.studies.footprints_study import MEASURES
 from bnnadv.studies.sweeps import ADAPTIVE, BLACK_BOX, CLEAN, FGSM, GAUSSIAN, PGD
-
-Where = tuple[str, float]
-UNTOUCHED = CLEAN, 0.0
 
 
 def _aimed_at(results: Results, at: Lookup, model: str) -> str:
@@ -150,8 +149,8 @@ def document(results: Results) -> Document:
             [
                 f"{ROC} {INTERVALS} The detect command adds more scores, C&W, thresholds and equally noisy negatives.",
                 Picture("roc", "ROC curves under FGSM, and under the attack that knows the score.", curves_of),
-                auroc_table("auroc-all", results, at, [*attacks, *others], results.scores, "all"),
-                auroc_table("auroc-successful", results, at, attacks, results.scores, "successful"),
+                auroc_table("auroc-all", results, at, [*attacks, *others], "all"),
+                auroc_table("auroc-successful", results, at, attacks, "successful"),
             ],
         ),
         Section("Mean uncertainty on each image set", [_means(results, at)], folded=True),

@@ -44,7 +44,7 @@ def train_with_card(
         raise ValueError(f"training needs labels, and {data.name} has none")
     kept = pool.shuffled()
     if pool.source.shape == (1, 28, 28):
-        kept = kept[~torch.cat([mnist.is_embedded((x * 255).round().byte()) for x in kept.batches()])]
+        kept = kept[~mnist.is_embedded(torch.cat([(x * 255).round().byte() for x in kept.batches()]))]
     size = len(kept) - checks.count("validation", validation, 0)
     if size < 2:
         raise ValueError(
