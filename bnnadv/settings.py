@@ -127,7 +127,13 @@ class Photos(Sampling):
 
 @dataclass(frozen=True, kw_only=True)
 class Hybcnn(Photos):
-    _defaults: ClassVar = {"inputs": (8, 8), "draws": (10, 10)}
+    _defaults: ClassVar = {
+        "inputs": (8, 8),
+        "draws": (10, 10),
+        "cw_steps": (20, 20),
+        "cw_searches": (3, 3),
+        "runs": (1, 1),
+    }
 
     tables: tuple[Literal[1, 2, 3, 5, 6], ...] = (1, 2, 3, 5, 6)
     """Which of the paper's tables to produce."""
@@ -139,12 +145,14 @@ class Hybcnn(Photos):
     """Full BC's alpha. The paper gives it for ResNet-50 alone."""
     transfer_steps: tuple[int, ...] = (10, 100)
     """Steps of the transfer attack. Tables 1 to 3 use the first."""
-    cw_steps: int = 20
-    cw_searches: int = 3
+    cw_steps: int = 0
+    """Steps of each of C&W's searches; 0 for 20."""
+    cw_searches: int = 0
+    """Rounds of C&W's binary search; 0 for 3."""
     cw_inputs: int = 1000
     """At most this many of the inputs are attacked with C&W."""
-    runs: int = 1
-    """Runs of Table 6."""
+    runs: int = 0
+    """Runs of Table 6; 0 for 1."""
 
 
 PAPER = {"inputs": 50_000, "draws": 50, "cw_steps": 1000, "cw_searches": 7, "runs": 3}

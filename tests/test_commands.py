@@ -42,6 +42,15 @@ def test_fractions_and_repeated_flags():
     assert (args.eps, arguments.flat(args.model), args.bounds) == ((8 / 255, 0.1), ["a", "b", "c"], (-np.inf, 2))
 
 
+def test_flags_outrank_the_papers_sizes(monkeypatch):
+    def stop(*_, **options):
+        raise ValueError(f"got {options['runs']} {options['cw_steps']} {options['cw_searches']}")
+
+    monkeypatch.setattr(bnnadv.studies, "hybcnn", stop)
+    with pytest.raises(SystemExit, match="got 1 20 3"):
+        run("hybcnn", "--paper", "--runs", 1, "--cw-steps", 20, "--cw-searches", 3)
+
+
 def test_zoo(capsys):
     run("zoo", "mnist-bbb")
     assert '"nll"' in capsys.readouterr().out
