@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import bnnadv
 from bnnadv import plots, report, studies
 from bnnadv.models.backbones import Backbone
-from bnnadv.studies.runner import identity
+from bnnadv.studies.runner import Runner, Shard, identity
 from bnnadv.studies.tuning_study import hopeless
 
 HOSTILE = "=<script>$\\x{_%</script>"
@@ -36,6 +36,11 @@ def detected(zoo):
 def value(results, **where):
     (row,) = results.select(**{"versus": "", **where}).to_dict("records")
     return row
+
+
+def test_a_finished_shard_keeps_only_its_results():
+    (arrays,) = Runner(progress=False).run([Shard((), lambda: {"example": torch.zeros(1000, 10)[0]})], "")
+    assert arrays["example"].untyped_storage().nbytes() == 40
 
 
 def test_detection_rows(detected):

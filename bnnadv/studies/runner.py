@@ -93,7 +93,8 @@ class Runner:
         pending = [key for key in mine if key not in done]
         for key in tqdm(pending, title, disable=not (self.progress and pending) or rank > 0, smoothing=0):
             with torch.no_grad():
-                done[key] = {name: t.detach().cpu() for name, t in by_key[key].compute().items()}
+                # Copies, since a view of one row would keep all of a shard's images alive.
+                done[key] = {name: t.detach().to("cpu", copy=True) for name, t in by_key[key].compute().items()}
             if self.cache is not None:
                 files.write_tensors(self.cache / f"{key}.safetensors", "shard", done[key], {})
         if workers > 1:
