@@ -14,33 +14,41 @@ from bnnadv.prediction import Prediction, require_posterior
 from bnnadv.uncertainty import votes
 
 
-@cache
-def stopping_leads(draws: int, risk: float) -> list[int]:
-    """For each number of draws seen, the votes that the leader needs to be declared early.
+def _wrong_stop(needed: np.ndarray) -> float:
+    """A bound on the chance that a loser of the full vote ever has ``needed[b]`` votes while the winner has ``b``.
 
-    The draws are exchangeable, so given the full vote they arrive like balls drawn from an urn. The classes that
-    lose the full vote can be put into two groups, each with at most half of the votes, and a wrong declaration
-    needs one group's count to cross a bound. So these are the lowest bounds, of one family, that the count of
-    half an urn crosses at any look with probability at most ``risk / 2``.
+    The draws are exchangeable, so the ``n`` votes of a loser and the ``w`` of the winner arrive in a random order,
+    and the chance that this pair crosses the bound follows by recursion on the last vote. The losers share the
+    other votes, so their chances sum to at most that number of votes times the largest chance for each vote.
+    """
+    draws = len(needed) - 1
+    crossed, worst = np.zeros((draws + 1, draws + 1)), 0.0
+    for seen in range(1, draws + 1):
+        n = np.arange(1, seen + 1)
+        w = seen - n
+        crossed[n, w] = np.where(n >= needed[w], 1, (n * crossed[n - 1, w] + w * crossed[n, w - 1]) / seen)
+        worst = max(worst, (crossed[n, w] * (draws - w) / n)[n <= w].max(initial=0))
+    return worst
+
+
+@cache
+def stopping_votes(draws: int, risk: float) -> Tensor:
+    """For each count of the runner-up, the votes with which the leader is declared early.
+
+    These are the lowest that keep `_wrong_stop` within ``risk``, among the bounds at which the leader's count has
+    one same tail probability under a tied vote.
     """
     from scipy.stats import hypergeom
 
-    seen, half = np.arange(draws + 1), draws // 2
+    counts = np.arange(draws + 1)
+    first, second = np.meshgrid(counts, counts)
+    tied = np.nan_to_num(hypergeom.sf(first - 1, draws, draws // 2, first + second))
 
     def bounds(level: float) -> np.ndarray:
-        tails = hypergeom.sf(seen[None] - 1, draws, half, seen[:, None])
-        return np.maximum((tails > level).sum(1), seen // 2 + 1)
+        return np.maximum.accumulate(np.maximum((tied > level).sum(1), counts + 1))
 
-    def crossing(needed: np.ndarray) -> float:
-        alive = np.eye(1, draws + 2)[0]
-        for step in range(draws):
-            hit = alive * np.clip((half - np.arange(draws + 2)) / (draws - step), 0, 1)
-            alive += np.roll(hit, 1) - hit
-            alive[needed[step + 1] :] = 0
-        return 1 - alive.sum()
-
-    levels = (risk / 2 * 0.8**power for power in range(60))
-    return next((b for b in map(bounds, levels) if crossing(b) <= risk / 2), seen + 1).tolist()
+    levels = (risk * 0.9**power for power in range(100))
+    return torch.tensor(next((b for b in map(bounds, levels) if _wrong_stop(b) <= risk), counts + draws + 1))
 
 
 def vote(model: Posterior, x: Any, draws: int = 50, risk: float = 0.0, seed: int | None = None) -> Tensor:
@@ -53,13 +61,13 @@ def vote(model: Posterior, x: Any, draws: int = 50, risk: float = 0.0, seed: int
     if checks.amount("risk", risk) >= 1:
         raise ValueError(f"risk is a probability below 1, such as 0.05; got {risk}")
     draws, stream = model.profile(x).needed(checks.count("draws", draws)), Stream(resolve_seed(seed))
-    needed = stopping_leads(draws, float(risk)) if risk else [draws + 1] * (draws + 1)
+    needed = (stopping_votes(draws, float(risk)) if risk else torch.full((draws + 1,), draws + 1)).to(x.device)
     plan = schedule.plan(model.profile(x), len(x), range(draws), x.device, gradient=False, pooled=True)
     with torch.no_grad():
         return torch.cat([_decide(model, x[rows], plan, needed, stream) for rows in plan.chunks])
 
 
-def _decide(model: Posterior, x: Tensor, plan: schedule.Schedule, needed: list[int], stream: Stream) -> Tensor:
+def _decide(model: Posterior, x: Tensor, plan: schedule.Schedule, needed: Tensor, stream: Stream) -> Tensor:
     features, draws = model.stem(x), len(needed) - 1
     open_ = torch.arange(len(x), device=x.device)
     tally = x.new_zeros(len(x), model.profile(x).classes, dtype=torch.float64)
@@ -69,8 +77,8 @@ def _decide(model: Posterior, x: Tensor, plan: schedule.Schedule, needed: list[i
         logits = torch.cat([model.head(tile, block) for tile in tiles], 1)
         # Whole numbers count the votes; the fraction, below a half, breaks ties by the mean probability.
         tally[open_] += votes(logits) + Prediction(logits).probs.double() * (len(numbers) / draws / 2)
-        first, second = tally[open_].topk(2).values.floor().unbind(1)
-        open_ = open_[(first - second <= draws - numbers.stop) & (first < needed[numbers.stop])]
+        first, second = tally[open_].topk(2).values.long().unbind(1)
+        open_ = open_[(first - second <= draws - numbers.stop) & (first < needed[second])]
         if not len(open_):
             break
     return tally.argmax(1)

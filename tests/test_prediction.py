@@ -9,7 +9,7 @@ from scipy import stats
 
 import bnnadv
 from bnnadv import Prediction, schedule
-from bnnadv.voting import stopping_leads
+from bnnadv.voting import stopping_votes
 
 
 def test_measures_on_two_opposed_draws():
@@ -64,9 +64,10 @@ def test_vote_with_risk_stops_sooner(stepwise):
     assert sum(work) - used < used
 
 
-@pytest.mark.parametrize("counts", [(25, 25), (26, 24), (17, 17, 16), (20, 19, 11)])
+@pytest.mark.parametrize("counts", [(25, 25), (26, 24), (17, 17, 16), (20, 19, 11), (13, 13, 12, 12), (10,) * 5])
 def test_the_risk_holds_over_all_looks_on_the_closest_votes(counts):
     urn = torch.repeat_interleave(torch.tensor(counts))
-    tallies = torch.nn.functional.one_hot(urn[torch.rand(20_000, 50).argsort(1)]).cumsum(1)
-    declared = tallies >= torch.tensor(stopping_leads(50, 0.05)[1:])[:, None]
-    assert declared[..., 1:].flatten(1).any(1).float().mean() <= 0.05
+    best = torch.nn.functional.one_hot(urn[torch.rand(20_000, 50).argsort(1)]).cumsum(1).topk(2)
+    declared = best.values[..., 0] >= stopping_votes(50, 0.05)[best.values[..., 1]]
+    wrong = (declared & (best.indices[..., 0] > 0)).any(1).float().mean()
+    assert wrong <= 0.05 + 3 * math.sqrt(0.05 / 20_000)
