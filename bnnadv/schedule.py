@@ -68,7 +68,9 @@ def plan(
 
     stem = max(1, profile.stem)
     keep_noise = profile.noise * draws <= NOISE
-    chunk = batch(stem) if keep_noise and not pooled else max(batch(stem), min(WEIGHT_REUSE, hold // (4 * stem)))
+    chunk = batch(stem)
+    if pooled or not keep_noise:  # each chunk samples the weights anew, so chunks are few
+        chunk = max(chunk, min(max(WEIGHT_REUSE, 4 * chunk), hold // (4 * stem)))
     chunk = min(chunk, max(1, work // (draws * profile.classes), min(chunk, WEIGHT_REUSE)))
     chunk = min(chunk, max(1, hold // (8 * draws * profile.classes)))
     chunks = spans(inputs, min(chunk, batch(head)) if gradient else chunk)

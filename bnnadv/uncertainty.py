@@ -19,8 +19,15 @@ def log_probabilities(logits: Tensor, dtype: torch.dtype | None = None) -> Tenso
     return logits.movedim(-1, 0).contiguous().log_softmax(0, dtype=dtype).movedim(0, -1)
 
 
+def log_sum(scores: Tensor) -> Tensor:
+    """The logsumexp over the classes, laid out as in `log_probabilities`."""
+    return scores.logsumexp(-1) if scores.shape[-1] > FEW_CLASSES else scores.movedim(-1, 0).contiguous().logsumexp(0)
+
+
 def log_mean_probability(logits: Tensor) -> Tensor:
     """``log mean_d softmax(logits_d)``, of shape ``(inputs, classes)``."""
+    if len(logits) == 1:
+        return log_probabilities(logits.squeeze(0))
     return log_probabilities(logits).logsumexp(0) - math.log(len(logits))
 
 

@@ -1,3 +1,5 @@
+import copy
+
 import networks
 import pyro
 import pyro.distributions as dist
@@ -5,12 +7,17 @@ import pytest
 import timm
 import torch
 import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
 from pyro.infer import autoguide
 from torch import nn
 
 import bnnadv
 from bnnadv.cards import HYBCNN
+from bnnadv.convolutions import Convolution
+from bnnadv.draws import Stream
 from bnnadv.models.backbones import Backbone
+from bnnadv.prediction import predictions
 
 
 @pytest.fixture
@@ -97,6 +104,32 @@ def test_a_discrete_latent_comes_from_the_samples_and_never_from_its_prior(x, st
         bnnadv.from_pyro(gated, {"weight": samples["weight"]})(x)
 
 
+def _scaled_regression(x):
+    scale = pyro.sample("scale", dist.HalfNormal(1.0))
+    networks.softmax_regression(x * scale)
+
+
+def _branching_regression(x):
+    networks.softmax_regression(x if pyro.sample("side", dist.Normal(0.0, 1.0)) > 0 else -x)
+
+
+def _biased_regression(x):
+    weight, bias = (pyro.sample(n, dist.Normal(0, 1).expand(s).to_event()) for n, s in [("w", [4, 64]), ("b", [4])])
+    return nn.functional.linear(x.flatten(1), weight, bias)
+
+
+@pytest.mark.parametrize("model", [_scaled_regression, _branching_regression, _biased_regression])
+def test_pyro_shortcuts_equal_one_run_of_the_guide_and_model_for_each_draw(x, store, model):
+    guide = autoguide.AutoNormal(pyro.poutine.block(model, hide=["y"]), init_scale=1.0)
+    guide(x)
+    quick, plain = bnnadv.from_pyro(model, guide), bnnadv.from_pyro(model, lambda x: guide(x))
+    looped = [
+        part.logits for n in range(6) for _, part in predictions(plain, plain.admit(x), range(n, n + 1), Stream(0))
+    ]
+    torch.testing.assert_close(quick(x, 6, seed=0), torch.cat(looped), rtol=1e-4, atol=1e-4)
+    assert quick._vectorised == (model is not _branching_regression)
+
+
 def test_pyro_traps_are_refused(x, store):
     with pytest.raises(ValueError, match="never run"):
         bnnadv.from_pyro(networks.softmax_regression, autoguide.AutoNormal(networks.softmax_regression))
@@ -134,6 +167,42 @@ def test_bwobl_keeps_the_network_and_adds_noise(make):
         torch.testing.assert_close(bnnadv.bwobl(net, **options)(x, 2)[1], expected, rtol=0, atol=2e-3 * scale)
     for options in ({"alpha": 0}, {"beta": 0}):
         assert bnnadv.bwobl(net, **options)(x, 2).diff(dim=0).abs().max() > 1e-2 * scale
+
+
+class _Shortcuts(nn.Module):
+    """Residuals that a fused convolution may overwrite, and ones that are still needed."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(8 if depth else 1, 8, 3, padding=1) for depth in range(7))
+        self.pool, self.out = nn.MaxPool2d(2), nn.Linear(8, 4)
+
+    def forward(self, x):
+        first, *rest = self.convs
+        h = first(x).relu()
+        h = torch.relu(h + rest[1](nn.functional.silu(rest[0](h))))
+        kept = h + rest[2](h)
+        h = kept + rest[4](rest[3](kept))
+        rectified = (raw := rest[5](h)).relu()
+        return self.out(self.pool(rectified + raw + kept).mean((2, 3)))
+
+
+@given(st.integers(2, 21), st.integers(2, 21), st.sampled_from([1, 90]))
+def test_fused_convolutions_keep_the_logits(height, width, inputs):
+    net, x = _Shortcuts(), torch.rand(inputs, 1, height, width)
+    model = bnnadv.wrap(net)
+    torch.testing.assert_close(bnnadv.predict(model, x, 1).logits[0], net(x))
+    torch.testing.assert_close(model(x.requires_grad_(), 1)[0], net(x))
+    stem = model._programs[x.shape[1:]].parts.stem
+    assert sum(isinstance(part, Convolution) and part.overwrites for part in stem.modules()) == 1
+
+
+@given(st.integers(1, 7), st.integers(1, 7), st.integers(20, 27), st.integers(20, 27))
+def test_the_gradient_of_grey_images_equals_torchs(tall, wide, height, width):
+    plain, x = nn.Conv2d(1, 6, (tall, wide)).requires_grad_(False), torch.rand(32, 1, height, width).requires_grad_()
+    ours = copy.deepcopy(plain)
+    ours.__class__ = Convolution
+    torch.testing.assert_close(*(torch.autograd.grad(conv(x).sin().sum(), x) for conv in (ours, plain)))
 
 
 def test_bwobl_names_the_layers_it_knows():

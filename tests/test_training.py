@@ -66,9 +66,18 @@ def test_adversarial_training_drops_brittle_features(name, trades):
 
 def test_bbb_sums_the_kl_over_all_weights(monkeypatch):
     monkeypatch.setattr(bbb, "PRIOR", ((0.5, 0.7), (0.5, 0.7)))
-    q = distributions.Normal(torch.randn(200_000), torch.rand(200_000) + 0.1)
+    mean, rho, noise = torch.randn(3, 200_000)
+    q = distributions.Normal(mean, torch.nn.functional.softplus(rho))
     exact = distributions.kl_divergence(q, distributions.Normal(0, 0.7)).sum()
-    assert float(bbb.sampled_divergence(q.sample(), q.scale)) == pytest.approx(float(exact), rel=0.01)
+    assert float(bbb._Draw.apply(mean, rho, noise)[1]) == pytest.approx(float(exact), rel=0.01)
+
+
+def test_bbb_gradients_in_both_components_of_the_prior():
+    mean = torch.tensor([0.0, 0.002, -0.008, 0.01, 0.5]).double().requires_grad_()
+    rho = torch.tensor([-9.0, -7, -6, -20, 1]).double().requires_grad_()
+    assert torch.autograd.gradcheck(bbb._Draw.apply, (mean, rho, torch.randn(5).double()), atol=1e-3)
+    rho = torch.linspace(-40, 15, 200)
+    torch.testing.assert_close(bbb._softplus(rho), torch.nn.functional.softplus(rho), rtol=1e-6, atol=0)
 
 
 def test_vmg_kl_is_the_sum_of_its_weights():

@@ -73,6 +73,11 @@ def _laid_out_like(noise: Tensor, h: Tensor) -> Tensor:
     return noise
 
 
+def _as_rows(bias: Any) -> Tensor | None:
+    """A bias, shared or one for each draw, as ``(1 or draws, 1, outputs)``."""
+    return None if bias is None else bias.view(-1, 1, bias.shape[-1])
+
+
 class RandomLayer(nn.Module):
     """A layer whose noise comes from the current pass. `site` names it within its network."""
 
@@ -147,8 +152,7 @@ class DropoutLinear(RandomLayer):
         if run.inputs < self.linear.out_features:
             return self.linear(run.by_draw(h) * factor).flatten(0, 1)
         weights = draws.once((site, "folded"), lambda: factor * self.linear.weight)
-        out = products.by_draw(run.by_draw(h), weights)
-        return (out if self.linear.bias is None else out + self.linear.bias).flatten(0, 1)
+        return products.by_draw(run.by_draw(h), weights, _as_rows(self.linear.bias)).flatten(0, 1)
 
 
 class GaussianWeights(RandomLayer):
@@ -199,9 +203,8 @@ class GaussianWeights(RandomLayer):
             return self._unformed(run.by_draw(h), draws).flatten(0, 1)
         sample = draws.once(self.site, lambda: self._sample(draws))
         if self._is_dense(h):
-            out = products.by_draw(run.by_draw(h), sample["weight"])
-            bias: Any = sample["bias"][:, None] if "bias" in sample else self.layer.bias
-            return (out if bias is None else out.add_(bias)).flatten(0, 1)
+            bias = _as_rows(sample.get("bias", self.layer.bias))
+            return products.by_draw(run.by_draw(h), sample["weight"], bias).flatten(0, 1)
         apply: Callable[..., Tensor] = lambda drawn, rows: functional_call(self.layer, drawn, (rows,))  # noqa: E731
         if len(draws) == 1:
             return apply({name: value[0] for name, value in sample.items()}, h)

@@ -70,7 +70,7 @@ class Program:
         return self.logits(self.parts.stem(x), Draws(Stream(0), numbers))
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
+def same_logits(a: Tensor, b: Tensor) -> bool:
     tolerance = max(1e-4, 8 * torch.finfo(b.dtype).eps, 1e-2 * b.is_cuda)  # GPUs may convolve in TF32
     return a.shape == b.shape and bool((a - b).abs().max() <= tolerance * b.abs().max())
 
@@ -126,7 +126,7 @@ def _graphs(network: nn.Module, probe: Tensor, expected: Tensor) -> Iterator[fx.
             traced = tracing.trace(network, opaque_leaves)
             tracing.annotate(traced, _with_one_draw, probe)
             whole = Split(lambda x: (x,), lambda x, run=traced: (run(x),), None, (0, 0, 0), random=True)
-            if _same(Program(whole, looped=True).run(probe), expected):
+            if same_logits(Program(whole, looped=True).run(probe), expected):
                 yield traced
 
 
@@ -139,18 +139,20 @@ def _batched(traced: fx.GraphModule, probe: Tensor) -> Program | None:
     rewrites.optimise(traced)
     program = Program(split(traced, with_centre=True))
     alone = program.run(probe[1:], range(1, 2))
-    right = _same(program.centre(program.parts.stem(probe))[0], noise_free)
-    return program if right and _same(alone, program.run(probe)[1:, 1:]) else None
+    right = same_logits(program.centre(program.parts.stem(probe))[0], noise_free)
+    return program if right and same_logits(alone, program.run(probe)[1:, 1:]) else None
 
 
 def _isolated(program: Program, probe: Tensor, expected: Tensor) -> Program:
     """``program`` with the same noise at every place in the batch, unless the network mixes its inputs."""
     with suppress(Exception):
         other_mates = program.run(torch.cat([probe[:1], probe[:1], probe[:1]]))
-        if not _same(program.run(probe[1:]), expected[:, 1:]) and _same(other_mates[:, :1], expected[:, :1]):
+        if not same_logits(program.run(probe[1:]), expected[:, 1:]) and same_logits(
+            other_mates[:, :1], expected[:, :1]
+        ):
             for candidate in (replace(program, masks=_SharedMasks), replace(program, isolated=True)):
                 with suppress(Exception):
-                    if _same(candidate.run(probe[1:]), candidate.run(probe)[:, 1:]):
+                    if same_logits(candidate.run(probe[1:]), candidate.run(probe)[:, 1:]):
                         return candidate
     return program
 
@@ -165,7 +167,7 @@ def compile_program(network: nn.Module, probe: Tensor) -> Program:
                 return program
     for traced in _graphs(network, probe, expected):
         with suppress(Exception):
-            if _same(Program(candidate := split(traced, with_centre=False), looped=True).run(probe), expected):
+            if same_logits(Program(candidate := split(traced, with_centre=False), looped=True).run(probe), expected):
                 parts = candidate
                 break
     parts = replace(parts, centre=_evaluation_centre(network, probe))

@@ -4,9 +4,8 @@ Drawing the latents is kept apart from evaluating an input under them, so input 
 parameter store is global and keyed by name; both steps run in a private copy, and leave the user's alone.
 """
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -14,12 +13,13 @@ from torch import Tensor, nn
 
 from bnnadv import files
 from bnnadv.adapters.modules import check_logits, probe_like, shape_error
+from bnnadv.adapters.programs import same_logits
+from bnnadv.adapters.pyro_sites import Latents, discrete, is_latent, one_of, private_store, sample_guide
 from bnnadv.adapters.snapshot import Normalise, Output, pick_logits
-from bnnadv.draws import Draws, derive, global_seed
+from bnnadv.adapters.vectorising import over_draws
+from bnnadv.draws import Draws, Stream, derive, global_seed
 from bnnadv.posterior import Features, Posterior, autograd_off, autograd_on
 from bnnadv.schedule import Profile
-
-Latents = dict[str, Tensor]
 
 
 def from_pyro(
@@ -44,41 +44,6 @@ def from_pyro(
         return PyroPosterior(model, guide, Normalise(mean, std), bounds, output)
 
 
-def _is_latent(site: dict[str, Any]) -> bool:
-    from pyro.poutine.util import site_is_subsample
-
-    sampled = site["type"] == "sample" and not site["is_observed"] and not site_is_subsample(site)
-    return sampled and not site["infer"].get("is_auxiliary")
-
-
-def _discrete(site: dict[str, Any]) -> Any:
-    """A site's Categorical or Bernoulli distribution, if it has one."""
-    distribution: Any = site.get("fn")
-    while hasattr(distribution, "base_dist"):
-        distribution = distribution.base_dist
-    distribution = getattr(distribution, "_categorical", distribution)  # inside a OneHotCategorical
-    known = isinstance(distribution, torch.distributions.Categorical | torch.distributions.Bernoulli)
-    return distribution if known else None
-
-
-def _private_store(owners: list[Any]) -> dict[str, Any]:
-    """A copy of the parameter store, less what modules hold themselves: the store may have another's by now."""
-    import pyro
-
-    state = pyro.get_param_store().get_state()
-    owned = {
-        name.removesuffix("_unconstrained")
-        for owner in owners
-        if isinstance(owner, pyro.nn.PyroModule)
-        for name, _ in owner.named_parameters(prefix=owner._pyro_name)
-    }
-    kept = [name for name in state["params"] if name not in owned]
-    return {
-        "params": {name: copy.deepcopy(state["params"][name]) for name in kept},
-        "constraints": {name: state["constraints"][name] for name in kept},
-    }
-
-
 class PyroPosterior(Posterior):
     def __init__(self, model: Any, guide: Any, normalise: Normalise, bounds: Any, output: Output) -> None:
         super().__init__(bounds)
@@ -91,8 +56,10 @@ class PyroPosterior(Posterior):
                 raise ValueError(f"every site needs the same, positive number of MCMC samples, got {lengths}")
         self._user = model, guide  # in a tuple, so that they are not submodules, which `.to()` would change
         self.given = model, guide if callable(guide) else None, output
-        self._store = _private_store([model, guide])
+        self._store = private_store([model, guide])
         self._label_site: str | None = None
+        self._label: Tensor | None = None  # of one input; giving it to the model saves sampling labels
+        self._vectorised = False  # whether the model runs under vmap, a block of draws at once
         self._asked: tuple[Tensor, ...] = ()  # the guide's arguments
         like = next((t for t in self._tensors() if t.is_floating_point()), self.anchor)
         self.to(like)
@@ -106,7 +73,7 @@ class PyroPosterior(Posterior):
         return files.digest([*self._tensors(), *stored], super().fingerprint())
 
     @contextmanager
-    def _apart(self, seed: int) -> Iterator[None]:
+    def _apart(self) -> Iterator[None]:
         """Away from the user's parameter store, effect handlers, random numbers and batch statistics."""
         import pyro
 
@@ -116,7 +83,7 @@ class PyroPosterior(Posterior):
             pyro.get_param_store().scope(state),
             pyro.poutine.block(),
             pyro.poutine.mask(mask=False),
-            global_seed(seed, self.anchor.device),
+            global_seed(0, self.anchor.device),
         ):
             try:
                 for module in modes:
@@ -126,18 +93,15 @@ class PyroPosterior(Posterior):
                 for module, mode in modes.items():
                     module.training = mode
 
-    def _from_guide(self, seed: int, arguments: tuple[Tensor, ...]) -> Latents:
-        import pyro
+    def _from_guide(self, seeds: list[int], arguments: tuple[Tensor, ...]) -> Latents:
+        with autograd_off(), self._apart():
+            return sample_guide(self._user[1], arguments, seeds, self.anchor.device)
 
-        with autograd_off(), self._apart(seed):
-            sites = pyro.poutine.trace(self._user[1]).get_trace(*arguments).nodes
-            return {n: s["value"].detach() for n, s in sites.items() if _is_latent(s)}
-
-    def _latents(self, draws: Draws) -> list[Latents]:
+    def _latents(self, draws: Draws) -> Latents:
         if self.samples is None:
-            return [self._from_guide(derive(draws.stream.seed, "guide", n), self._asked) for n in draws.numbers]
-        members = draws.members(self._size() or 1)
-        return [{name: values[index] for name, values in self.samples.items()} for index, _ in members]
+            return self._from_guide([derive(draws.stream.seed, "guide", n) for n in draws.numbers], self._asked)
+        members = [index for index, _ in draws.members(self._size() or 1)]
+        return {name: values[members] for name, values in self.samples.items()}
 
     def _size(self) -> int | None:
         return len(next(iter(self.samples.values()))) if self.samples else None
@@ -146,17 +110,17 @@ class PyroPosterior(Posterior):
         import pyro
 
         data = {name: value.to(x) if value.is_floating_point() else value for name, value in latents.items()}
-        with self._apart(0):
+        with self._apart():
             return pyro.poutine.trace(pyro.poutine.condition(self._user[0], data=data)).get_trace(x).nodes
 
     def _likelihood(self, sites: dict[str, Any], latents: Latents) -> str | None:
         """The site of the labels: the one named by ``output``, or the last discrete one that is no latent."""
-        names = [name for name, site in sites.items() if _discrete(site) is not None and name not in latents]
+        names = [name for name, site in sites.items() if discrete(site) is not None and name not in latents]
         return next((name for name in names if name == self.output), names[-1] if names else None)
 
     def _logits(self, sites: dict[str, Any]) -> Tensor:
         if self._label_site is not None and self.output in (None, self._label_site):
-            distribution = _discrete(sites[self._label_site])
+            distribution = discrete(sites[self._label_site])
             if distribution._param is not distribution.logits:
                 raise ValueError(f"site {self._label_site!r} is given probabilities, which saturate; give it logits=")
             return pick_logits(distribution.logits, None)
@@ -172,22 +136,23 @@ class PyroPosterior(Posterior):
             return saved.detach()
 
         try:
-            latents = self._survey_guide(probe) if self.samples is None else {n: v[0] for n, v in self.samples.items()}
+            latents = one_of(self.samples or self._survey_guide(probe), 0)
             with autograd_on(), torch.autograd.graph.saved_tensors_hooks(count, lambda t: t):
                 sites = self._sites(probe.requires_grad_(), latents)
                 self._label_site = self._likelihood(sites, latents)
                 logits = self._logits(sites)
         except RuntimeError as error:
             raise shape_error(x, RuntimeError(f"{error} (a plate must take its size from x)")) from error
-        loose = [name for name, site in sites.items() if _is_latent(site) and name != self._label_site]
+        loose = [name for name, site in sites.items() if is_latent(site) and name != self._label_site]
         if loose:
             raise ValueError(f"the guide or samples lack the sites {loose}, which would be drawn from their prior")
         plates = [site["fn"] for site in sites.values() if hasattr(site.get("fn"), "subsample_size")]
         if any(plate.subsample_size not in (None, plate.size) for plate in plates):
             raise ValueError("the model subsamples a plate, so it would skip inputs; drop subsample_size")
         check_logits(logits, probe)
-        sampled = {n: s["value"].detach() for n, s in sites.items() if _is_latent(s)}
-        self._labels = {name: value[0] for name, value in sampled.items() if value.shape[:1] == probe.shape[:1]}
+        labels = sites[self._label_site]["value"].detach() if self._label_site else None
+        self._label = labels[0] if labels is not None and labels.shape[:1] == probe.shape[:1] else None
+        self._vectorised = self._vectorises(probe.detach())
         noise = sum(value.numel() for value in latents.values())
         head = x[0].numel() // 4 + 2 * sum(kept) // len(probe) + 8 * logits.shape[1]
         return Profile(logits.shape[1], x[0].numel(), head, noise, self._size(), centre=False)
@@ -198,22 +163,38 @@ class PyroPosterior(Posterior):
         # Messenger guides run the model again, and would take missing labels for a latent.
         labelled = isinstance(self._user[1], GuideMessenger)
         asks = [(x, x.new_zeros(len(x)).long()) if labelled else (x,) for x in (probe.detach(), probe.detach()[1:])]
-        first, second = (self._from_guide(0, arguments) for arguments in asks)
+        first, second = (self._from_guide([0], arguments) for arguments in asks)
         if varying := [name for name in first if not torch.equal(first[name], second[name])]:
             raise ValueError(f"the guide's sites {varying} depend on the inputs; only global latents are supported")
         self._asked = asks[0]
         return first
 
+    def _vectorises(self, probe: Tensor) -> bool:
+        """Whether ``vmap`` gives the loop's logits. A model that branches on a latent's value cannot run under it."""
+        draws = Draws(Stream(0), range(2))
+        with suppress(Exception):
+            return same_logits(self._run(probe, draws, True), self._run(probe, draws, False))
+        return False
+
     def stem(self, x: Tensor) -> Features:
         return (self.normalise(x),)
 
     def head(self, features: Features, draws: Draws) -> Tensor:
+        return self._run(features[0], draws, self._vectorised and len(draws) > 1)
+
+    def _run(self, x: Tensor, draws: Draws, vectorised: bool) -> Tensor:
         import pyro
 
-        (x,) = features
         batch = x.expand(2, *x.shape[1:]) if len(x) == 1 else x  # a `squeeze()` in the model would eat one row
-        latents = draws.once("latents", lambda: self._latents(draws))
-        # Given labels save sampling them, and the survey has made Pyro's checks.
-        labels = {name: value.to(x.device).expand(len(batch), *value.shape) for name, value in self._labels.items()}
-        with pyro.validation_enabled(False):
-            return torch.stack([self._logits(self._sites(batch, draw | labels))[: len(x)] for draw in latents])
+        labels = {}
+        if self._label_site is not None and self._label is not None:
+            labels[self._label_site] = self._label.to(x.device).expand(len(batch), *self._label.shape)
+
+        def one(draw: Latents) -> Tensor:
+            return self._logits(self._sites(batch, draw | labels))[: len(x)]
+
+        with pyro.validation_enabled(False):  # the survey has made Pyro's checks
+            latents = draws.once("latents", lambda: self._latents(draws))
+            if vectorised:
+                return over_draws(one, latents)
+            return torch.stack([one(one_of(latents, index)) for index in range(len(draws))])

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from bnnadv.adapters import layers
 from bnnadv.adapters.rewrites import random_nodes
-from bnnadv.adapters.tracing import called_module
+from bnnadv.adapters.tracing import ancestors, called_module
 
 
 @dataclass(frozen=True)
@@ -26,19 +26,9 @@ class Split:
     unformed: int = 0
 
 
-def _ancestors(outputs: list[fx.Node], stop: Callable[[fx.Node], bool]) -> set[fx.Node]:
-    """``outputs`` and what they are computed from, going no further back than nodes where ``stop`` holds."""
-    found, queue = set(), list(outputs)
-    while queue:
-        if (node := queue.pop()) not in found:
-            found.add(node)
-            queue += [] if stop(node) else node.all_input_nodes
-    return found
-
-
 def _subgraph(traced: fx.GraphModule, inputs: list[fx.Node], outputs: list[fx.Node], tiled: bool) -> nn.Module:
     """A module from ``inputs`` to ``outputs``. If ``tiled``, only random layers read an input unrepeated."""
-    graph, needed = fx.Graph(), _ancestors(outputs, inputs.__contains__)
+    graph, needed = fx.Graph(), ancestors(outputs, inputs.__contains__)
     copies = {node: graph.placeholder(f"feature_{index}") for index, node in enumerate(inputs)}
     repeated: dict[fx.Node, fx.Node] = {}
 
@@ -58,7 +48,7 @@ def _subgraph(traced: fx.GraphModule, inputs: list[fx.Node], outputs: list[fx.No
 
 
 def _last_linear_input(traced: fx.GraphModule, logits: fx.Node) -> fx.Node | None:
-    for node in sorted(_ancestors([logits], lambda _: False), reverse=True):
+    for node in sorted(ancestors([logits]), reverse=True):
         module: Any = called_module(traced, node)
         linear = module is not None and any(isinstance(part, nn.Linear) for part in module.modules())
         if (linear or node.target is F.linear) and node.all_input_nodes[0].meta["batched"]:
@@ -75,7 +65,7 @@ def split(traced: fx.GraphModule, with_centre: bool) -> Split:
     def is_feature(node: fx.Node) -> bool:
         return node not in random and node.meta["batched"]
 
-    reached = _ancestors(wanted, is_feature)
+    reached = ancestors(wanted, is_feature)
     features = sorted(filter(is_feature, reached))
     noise = unformed = 0
     for node in reached:
@@ -92,7 +82,7 @@ def split(traced: fx.GraphModule, with_centre: bool) -> Split:
         stem=_subgraph(traced, [x], features, tiled=False),
         head=_subgraph(traced, features, [logits], tiled=logits in random),
         centre=_subgraph(traced, features, wanted, tiled=True) if with_centre else None,
-        costs=(floats(_ancestors(features, lambda _: False)), floats(reached & random | {logits}), noise),
+        costs=(floats(ancestors(features)), floats(reached & random | {logits}), noise),
         random=logits in random,
         unformed=unformed,
     )

@@ -1,6 +1,7 @@
 """Records a classifier as a graph, with what each node computes on a probe."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -47,6 +48,20 @@ def trace(network: nn.Module, opaque_leaves: bool) -> fx.GraphModule:
 
 def called_module(traced: fx.GraphModule, node: fx.Node) -> nn.Module | None:
     return traced.get_submodule(str(node.target)) if node.op == "call_module" else None
+
+
+def module_uses(traced: fx.GraphModule) -> Counter[nn.Module | None]:
+    return Counter(called_module(traced, node) for node in traced.graph.nodes)
+
+
+def ancestors(outputs: list[fx.Node], stop: Callable[[fx.Node], bool] = lambda _: False) -> set[fx.Node]:
+    """``outputs`` and what they are computed from, going no further back than nodes where ``stop`` holds."""
+    found, queue = set(), list(outputs)
+    while queue:
+        if (node := queue.pop()) not in found:
+            found.add(node)
+            queue += [] if stop(node) else node.all_input_nodes
+    return found
 
 
 def _follow_in_place(traced: fx.GraphModule) -> None:

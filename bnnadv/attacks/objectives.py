@@ -51,7 +51,7 @@ class Goal:
         rivals = scores.scatter(-1, index, -math.inf)
         if self.k > 1:
             rivals = rivals.scatter(-1, rivals.topk(self.k - 1).indices, -math.inf)
-        lead = (rivals.logsumexp(-1) if smooth else rivals.amax(-1)) - scores.gather(-1, index)[..., 0]
+        lead = (uncertainty.log_sum(rivals) if smooth else rivals.amax(-1)) - scores.gather(-1, index)[..., 0]
         return -lead if self.targeted else lead
 
     def margin(self, prediction: Prediction, y: Tensor) -> Tensor:

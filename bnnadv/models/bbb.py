@@ -1,6 +1,7 @@
 """Bayes by Backprop (Blundell et al. 2015): independent Gaussian weights under a scale-mixture prior."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +16,36 @@ from bnnadv.products import linear
 PRIOR = ((0.5, math.exp(-1)), (0.5, math.exp(-6)))  # each component's weight and deviation
 
 
-def sampled_divergence(weights: Tensor, std: Tensor) -> Tensor:
-    """``sum(-H[q] - log prior(w))``: an unbiased estimate of KL(q || prior) from one draw ``w``."""
-    squares = weights.square()
-    (wide, wide_rate), (narrow, narrow_rate) = ((math.log(share / scale), 0.5 / scale**2) for share, scale in PRIOR)
-    # The prior is the wide component over that component's share of it; this form needs the fewest passes.
-    share = (squares * (narrow_rate - wide_rate)).add_(wide - narrow).clamp_max_(20).sigmoid_()
-    return wide_rate * squares.sum() + (share / std).log().sum() - weights.numel() * (wide + 0.5)
+def _softplus(rho: Tensor) -> Tensor:
+    """``F.softplus``, which on a CPU is five times slower. The last term makes good the rounding of ``1 + e``."""
+    small = rho.exp()
+    whole = small + 1
+    return whole.log().addcdiv_(small.sub_(whole - 1), whole)
+
+
+class _Draw(torch.autograd.Function):
+    """Weights ``w = mean + softplus(rho) noise``, and ``sum(-H[q] - log prior(w))``: an unbiased estimate of
+    KL(q || prior). Passes over the weights are half of BBB's training, and closed-form gradients need the fewest."""
+
+    @staticmethod
+    def forward(ctx: Any, mean: Tensor, rho: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        (wide, wide_rate), (narrow, narrow_rate) = ((math.log(share / s), 0.5 / s**2) for share, s in PRIOR)
+        std = _softplus(rho)
+        weights = torch.addcmul(mean, std, noise)
+        squares = weights.square()
+        divergence = wide_rate * squares.sum() - weights.numel() * (wide + 0.5)
+        # The prior is the wide component over that component's share of it.
+        share = squares.mul_(narrow_rate - wide_rate).add_(wide - narrow).clamp_max_(20).sigmoid_()
+        divergence += (share / std).log_().sum()
+        pull = share.sub_(1).mul_(2 * (wide_rate - narrow_rate)).add_(2 * wide_rate).mul_(weights)
+        ctx.save_for_backward(rho, noise, std, pull)
+        return weights, divergence
+
+    @staticmethod
+    def backward(ctx: Any, of_weights: Tensor, of_divergence: Tensor) -> tuple[Tensor, Tensor, None]:
+        rho, noise, std, pull = ctx.saved_tensors
+        of_mean = torch.addcmul(of_weights, pull, of_divergence)
+        return of_mean, (of_mean * noise).addcdiv_(-of_divergence, std).mul_(rho.sigmoid()), None
 
 
 class _Gaussian(nn.Module):
@@ -30,12 +54,11 @@ class _Gaussian(nn.Module):
     def __init__(self, mean: Tensor) -> None:
         super().__init__()
         self.mean, self.rho = nn.Parameter(mean), nn.Parameter(torch.zeros_like(mean))
-        self.latest: tuple[Tensor, Tensor] | None = None
+        self.divergence = mean.new_zeros(())  # as of the latest draw
 
     def forward(self) -> Tensor:
-        std = F.softplus(self.rho)
-        self.latest = torch.addcmul(self.mean, std, torch.randn_like(std)), std
-        return self.latest[0]
+        weights, self.divergence = _Draw.apply(self.mean, self.rho, torch.randn_like(self.mean))
+        return weights
 
 
 class BBB(Network):
@@ -54,8 +77,7 @@ class BBB(Network):
         return h
 
     def divergence(self) -> Tensor:
-        drawn = [part.latest for part in self.modules() if isinstance(part, _Gaussian) and part.latest]
-        return torch.stack([sampled_divergence(*latest) for latest in drawn]).sum()
+        return torch.stack([part.divergence for part in self.modules() if isinstance(part, _Gaussian)]).sum()
 
     def sampled(self) -> Posterior:
         layers: list[nn.Module] = []

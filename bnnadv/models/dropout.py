@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from bnnadv.adapters.modules import wrap
 from bnnadv.models.network import Architecture, Network
 from bnnadv.posterior import Posterior
+from bnnadv.products import linear
 
 
 class _Contrast(nn.Module):
@@ -48,7 +49,10 @@ class LeNet(Network):
         self.layers.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers(self.normalise(x))
+        h = self.normalise(x)
+        for layer in self.layers:
+            h = linear(h, layer.weight, layer.bias) if isinstance(layer, nn.Linear) else layer(h)
+        return h
 
     def sampled(self) -> Posterior:
         return wrap(self.layers, mean=self.mean, std=self.std, bounds=self.architecture.bounds)

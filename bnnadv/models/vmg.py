@@ -78,12 +78,16 @@ class Layer(nn.Module):
     def output(self, prior: tuple[Tensor, ...], given: Conditioning, noise: Tensor | None) -> Tensor:
         """Outputs ``(draws, inputs, outputs)`` under standard normal ``noise``, or their mean without it."""
         h, mean, variance = prior
-        whitened = by_draw(h if h.ndim == 3 else h[None], given.projection).add_(given.offset)
-        mean = by_draw(whitened, given.residual.mT).add_(mean)
+        h, mean = (h, mean) if h.ndim == 3 else (h[None], mean[None])
+        whitened = by_draw(h, given.projection, given.offset)
         if noise is None:
-            return mean
-        std = (variance - whitened.square().sum(-1)).clamp_min(1e-12).sqrt()
-        return mean.addcmul_(std[..., None], noise * self.column_scale.exp())
+            return by_draw(whitened, given.residual.mT, mean)
+        std = (variance - (whitened * whitened).sum(-1)).clamp_min(1e-12).sqrt()[..., None]
+        noise = noise * self.column_scale.exp()
+        if noise.shape[-2] > 1:  # in training, each input has noise of its own
+            return by_draw(whitened, given.residual.mT, torch.addcmul(mean, std, noise))
+        # The noise rides in the product as one more pseudo pair, which saves a pass over the outputs.
+        return by_draw(torch.cat([whitened, std], -1), torch.cat([given.residual, noise], 1).mT, mean)
 
 
 class VMG(Network):
@@ -100,8 +104,8 @@ class VMG(Network):
         for depth, layer in enumerate(self.layers):
             pairs = layer.pseudo_in, layer.pseudo_out
             given = layer.condition(*(p * (1 + PSEUDO_NOISE * torch.randn_like(p)[None]) for p in pairs))
-            noise = torch.randn(len(h), len(layer.column_scale), dtype=h.dtype, device=h.device)
-            h = layer.output(layer.scaled().prior(h.relu() if depth else h), given, noise)[0]
+            noise = torch.randn(1, len(h), len(layer.column_scale), dtype=h.dtype, device=h.device)
+            h = layer.output(layer.scaled().prior(h.relu() if depth else h), given, noise).squeeze(0)
         return h
 
     def divergence(self) -> Tensor:
