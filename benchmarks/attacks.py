@@ -1,83 +1,127 @@
 """FGSM, PGD and C&W. Every attack's examples are judged by the same fresh draws."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
+import foolbox
 import torch
-from torch import Tensor
+import torchattacks
+from art.attacks.evasion import ProjectedGradientDescentPyTorch
+from art.estimators.classification import PyTorchClassifier
+from pyautoattack import AutoAttack
+from torch import Tensor, nn
 
 import bnnadv
 from benchmarks import twins
-from benchmarks.prediction import DRAWS, batches
+from benchmarks.prediction import DRAWS
+from benchmarks.subjects import Averaged, Subject, grid, subject
 from benchmarks.timing import Job, Jobs, Loop
 
-NAMES = {"dropout": "dropout", "bbb": "BBB", "pbp": "PBP", "vmg": "VMG"}
-EPS = {"dropout": 0.1}  # by default 0.06; where about half the digits survive, so that attacks can be told apart
+STEPS, STEP_DRAWS = 16, 5  # of PGD in the grid, and of C&W's two searches together
+Ascent = Callable[[Subject, Tensor, Tensor, int, int, float], Tensor]  # ..., steps, draws, step size
 
 
-def _right(name: str, found: Tensor, y: Tensor) -> Tensor:
-    return bnnadv.predict(twins.ours(name), found, seed=12345).labels() == y
+def _averaged(own: Subject, draws: int) -> nn.Module:
+    return twins.Live(Averaged([own.module] * draws)).eval()
 
 
-def _left(name: str, y: Tensor, ours: Tensor, theirs: Tensor) -> str:
-    return "accuracy left " + ", ".join(f"{_right(name, found, y).float().mean():.1%}" for found in (ours, theirs))
+def _foolbox_model(net: nn.Module) -> foolbox.PyTorchModel:
+    return foolbox.PyTorchModel(net, (0, 1), device="cpu")
 
 
-def _eotpgd(name: str, x: Tensor, y: Tensor, net: Any, batch: int, **options: float) -> Tensor:
-    import torchattacks
-
-    attack = torchattacks.EOTPGD(net, EPS.get(name, 0.06), **options)
-    return torch.cat([attack(*part) for part in zip(x.split(batch), y.split(batch), strict=True)])
+def _torchattacks(own: Subject, x: Tensor, y: Tensor, steps: int, draws: int, size: float) -> Tensor:
+    return torchattacks.EOTPGD(own.module, own.eps, size, steps, draws, random_start=steps > 1)(x, y)
 
 
-def fgsm(name: str, count: int, draws: int = DRAWS) -> Job:
-    (x, y), eps = twins.digits(count), EPS.get(name, 0.06)
-    step = partial(_eotpgd, name, x, y, net=twins.plain(name), alpha=eps, steps=1, random_start=False)
-    peer = Loop(lambda repeats, batch: step(eot_iter=repeats, batch=batch), draws, batches(count))
-    return Job(lambda: bnnadv.fgsm(twins.ours(name), x, y, eps, draws), {"torchattacks": peer}, partial(_left, name, y))
+def _foolbox(own: Subject, x: Tensor, y: Tensor, steps: int, draws: int, size: float) -> Tensor:
+    attack = foolbox.attacks.LinfPGD(abs_stepsize=size, steps=steps, random_start=steps > 1)
+    return attack.run(_foolbox_model(_averaged(own, draws)), x, y, epsilon=own.eps)
 
 
-def pgd(name: str, count: int, library: str, whole: bool) -> Job:
-    """100 steps of 20 draws. Unless ``whole``, the peer is timed on fewer steps, and strength is not compared."""
-    (x, y), eps, net = twins.digits(count), EPS.get(name, 0.06), twins.plain(name)
+def _art(own: Subject, x: Tensor, y: Tensor, steps: int, draws: int, size: float) -> Tensor:
+    classifier = PyTorchClassifier(
+        _averaged(own, draws), nn.CrossEntropyLoss(), tuple(x.shape[1:]), 10, clip_values=(0, 1), device_type="cpu"
+    )
+    options = {"max_iter": steps, "num_random_init": int(steps > 1), "batch_size": len(x), "verbose": False}
+    attack = ProjectedGradientDescentPyTorch(classifier, eps=own.eps, eps_step=size, **options)
+    return torch.from_numpy(attack.generate(x.numpy(), y.numpy()))
 
-    def eotpgd(steps: int = 100, batch: int = count) -> Tensor:
-        return _eotpgd(name, x, y, net=net, alpha=eps / 10, steps=steps, eot_iter=20, batch=batch)
+
+_ASCENTS: dict[str, Ascent] = {"torchattacks": _torchattacks, "foolbox": _foolbox, "ART": _art}
+
+
+def _right(model: bnnadv.Posterior, found: Tensor, y: Tensor) -> Tensor:
+    return bnnadv.predict(model, found[:1000], seed=12345).labels() == y[:1000]
+
+
+def _left(model: bnnadv.Posterior, y: Tensor, ours: Tensor, theirs: Tensor) -> str:
+    return "accuracy left " + ", ".join(f"{_right(model, found, y).float().mean():.1%}" for found in (ours, theirs))
+
+
+def fgsm(name: str, count: int) -> Job:
+    own, (x, y) = subject(name), twins.digits(count)
+
+    def peer(ascent: Ascent) -> Loop:
+        return Loop(lambda rows, draws: ascent(own, x[rows], y[rows], 1, draws, own.eps), count, own.calls(DRAWS))
+
+    peers = {library: peer(ascent) for library, ascent in _ASCENTS.items()}
+    return Job(partial(bnnadv.fgsm, own.model, x, y, own.eps, DRAWS), peers, partial(_left, own.model, y))
+
+
+def pgd(name: str, count: int) -> Job:
+    """A peer that is timed on fewer steps makes them longer, to cover the same distance."""
+    own, (x, y) = subject(name), twins.digits(count)
+
+    def peer(ascent: Ascent) -> Loop:
+        def run(rows: slice, steps: int) -> Tensor:
+            return ascent(own, x[rows], y[rows], steps, own.calls(STEP_DRAWS), min(1, 2.5 / steps) * own.eps)
+
+        return Loop(run, count, STEPS)
+
+    ours = partial(bnnadv.pgd, own.model, x, y, own.eps, steps=STEPS, draws=STEP_DRAWS)
+    return Job(ours, {library: peer(ascent) for library, ascent in _ASCENTS.items()}, partial(_left, own.model, y))
+
+
+def cw(name: str, count: int) -> Job:
+    """The same steps and draws on both sides. These are too few to compare strength: `default_cw` does that."""
+    own, (x, y) = subject(name), twins.digits(count)
+    net = _averaged(own, own.calls(STEP_DRAWS))
+
+    def with_foolbox(rows: slice, steps: int) -> Tensor:
+        attack = foolbox.attacks.L2CarliniWagnerAttack(2, steps, stepsize=0.2, initial_const=1, abort_early=False)
+        return attack.run(_foolbox_model(net), x[rows], y[rows])
+
+    ours = partial(bnnadv.cw, own.model, x, y, steps=STEPS // 2, searches=2, draws=STEP_DRAWS, judge_draws=STEP_DRAWS)
+    return Job(ours, {"foolbox": Loop(with_foolbox, count, STEPS // 2)})
+
+
+def default_pgd(name: str, library: str) -> Job:
+    """100 steps of 20 draws on 100 digits, with the peer run in full."""
+    own, (x, y) = subject(name), twins.digits(100)
 
     def autoattack() -> Tensor:
-        from pyautoattack import AutoAttack
+        attack = AutoAttack(own.module, eps=own.eps, version="rand", seed=0)
+        return attack.run_standard_evaluation(x, y, batch_size=len(x))[0]
 
-        return AutoAttack(net, eps=eps, version="rand", seed=0).run_standard_evaluation(x, y, batch_size=count)[0]
-
-    ours = partial(bnnadv.pgd, twins.ours(name), x, y, eps)
-    if not whole:
-        return Job(ours, {library: Loop(eotpgd, 100, (count,))})
-    return Job(ours, {library: eotpgd if library == "torchattacks" else autoattack}, partial(_left, name, y))
+    peer = partial(_torchattacks, own, x, y, 100, 20, own.eps / 10) if library == "torchattacks" else autoattack
+    return Job(partial(bnnadv.pgd, own.model, x, y, own.eps), {library: peer}, partial(_left, own.model, y))
 
 
-def cw(count: int) -> Job:
-    import foolbox
-
-    x, y = twins.digits(count)
-    model = foolbox.PyTorchModel(twins.network("cnn").layers.eval(), (0, 1), device="cpu")
+def default_cw(count: int) -> Job:
+    (x, y), ours, theirs = twins.digits(count), twins.ours("cnn"), _foolbox_model(twins.network("cnn").layers.eval())
     attack = foolbox.attacks.L2CarliniWagnerAttack(binary_search_steps=6, steps=300, stepsize=0.2, initial_const=1)
 
     def distances(*examples: Tensor) -> str:
-        lengths = [torch.where(_right("cnn", e, y), torch.inf, (e - x).flatten(1).norm(dim=1)) for e in examples]
+        lengths = [torch.where(_right(ours, e, y), torch.inf, (e - x).flatten(1).norm(dim=1)) for e in examples]
         return "median L2 " + ", ".join(f"{length.median():.3f}" for length in lengths)
 
-    peers = {"foolbox": lambda: attack(model, x, y, epsilons=None)[0]}
-    return Job(lambda: bnnadv.cw(twins.ours("cnn"), x, y), peers, distances)
+    return Job(partial(bnnadv.cw, ours, x, y), {"foolbox": partial(attack.run, theirs, x, y)}, distances)
 
 
 def jobs() -> Jobs:
-    for name, title in NAMES.items():
-        yield from ((f"FGSM, {title}, {n:,}", partial(fgsm, name, n)) for n in (1, 32, 1000))
-    yield "FGSM, dropout, 10,000", partial(fgsm, "dropout", 10_000)
-    yield "FGSM, dropout, 1,000, 1,000 draws", partial(fgsm, "dropout", 1000, 1000)
-    for name in ("dropout", "bbb"):
+    for title, job in (("FGSM", fgsm), ("PGD", pgd), ("C&W", cw)):
+        yield from grid(title, job)
+    for name in ("dropout", "BBB"):
         for library in ("torchattacks", "AutoAttack rand"):
-            yield f"PGD, {NAMES[name]}, 100, against {library}", partial(pgd, name, 100, library, True)
-    for name, count in (("dropout", 1), ("dropout", 1000), ("pbp", 100), ("vmg", 100)):
-        yield f"PGD, {NAMES[name]}, {count:,}", partial(pgd, name, count, "torchattacks", False)
-    yield from ((f"C&W, CNN, {n}", partial(cw, n)) for n in (1, 100))
+            yield f"Default PGD against {library}, {name}, 100", partial(default_pgd, name, library)
+    yield from ((f"Default C&W, CNN, {count}", partial(default_cw, count)) for count in (1, 100))

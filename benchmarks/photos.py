@@ -2,14 +2,16 @@
 
 import copy
 import os
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
 
 import bnnadv
-from benchmarks.prediction import agreement, loop
+from benchmarks.prediction import agreement, loop, looped
 from benchmarks.timing import Job, Jobs, Loop
+from benchmarks.twins import ready
 from bnnadv.models.backbones import Backbone
 
 DRAWS = 50
@@ -37,19 +39,26 @@ def _eager(name: str, x: Tensor, alpha: float, beta: float, everywhere: bool) ->
             layer.weight.data = weight * (1 + alpha * torch.randn_like(weight))
         return net((part - mean) / std)
 
-    return Loop(loop(draw, x).run, DRAWS, tuple({min(len(x), size) for size in (1, 4, 16)}))
+    return replace(loop(looped(draw), x, DRAWS), batches=(1, 4, 16))
 
 
 def predict(name: str, count: int, full: bool = False) -> Job:
     row, x = backbone(name).row, _photos(name, count)
     assert row is not None
     noise = (0.24, 0.0) if full else (row.alpha, row.beta)
-    model = backbone(name).noisy(*noise, "all" if full else "stem")
-    return Job(lambda: bnnadv.predict(model, x, DRAWS).probs, {"eager loop": _eager(name, x, *noise, full)}, agreement)
+    model = ready(backbone(name).noisy(*noise, "all" if full else "stem"), x)
+    peer = _eager(name, x, *noise, full)
+
+    def same(probs: Tensor, _: Tensor) -> str:
+        """The noise is so strong that a comparison needs all the peer's draws."""
+        return agreement(probs, peer.run(slice(None), DRAWS))
+
+    return Job(lambda: bnnadv.predict(model, x, DRAWS).probs, {"eager loop": peer}, same)
 
 
 def vote(name: str, count: int) -> Job:
-    row, x, model = backbone(name).row, _photos(name, count), backbone(name).hybcnn()
+    row, x = backbone(name).row, _photos(name, count)
+    model = ready(backbone(name).hybcnn(), x)
     assert row is not None
 
     def same(labels: Tensor, _: Tensor) -> str:
@@ -60,6 +69,6 @@ def vote(name: str, count: int) -> Job:
 
 def jobs() -> Jobs:
     if "BNNADV_PHOTOS" in os.environ:
-        yield from ((f"Predict, hyBCNN ResNet-50, {n}", partial(predict, "resnet50", n)) for n in (1, 4))
+        yield from ((f"Predict, hyBCNN ResNet-50, {n}", partial(predict, "resnet50", n)) for n in (1, 8))
         yield "Predict, Full BC ResNet-18, 8", partial(predict, "resnet18", 8, full=True)
-        yield "Vote at risk 0.05, hyBCNN ResNet-50, 16", partial(vote, "resnet50", 16)
+        yield "Vote at risk 0.05, hyBCNN ResNet-50, 32", partial(vote, "resnet50", 32)

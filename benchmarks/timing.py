@@ -1,15 +1,17 @@
 """How a job and its peers are measured."""
 
 import ctypes
+import math
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from bnnadv import products
@@ -17,13 +19,33 @@ from bnnadv import products
 PATIENCE = 1.5  # seconds; a peer's loop that would take longer is timed in part
 
 
+class Timing(NamedTuple):
+    seconds: float
+    result: Any
+    extended: bool = False
+
+
 @dataclass(frozen=True)
 class Loop:
-    """A peer that repeats one pass: ``run(repeats, batch)``. It gets the best of ``batches``."""
+    """A peer that repeats one pass: ``run(rows, repeats)``. It gets the best of ``batches``."""
 
-    run: Callable[[int, int], Any]
+    run: Callable[[slice, int], Tensor]
+    inputs: int
     repeats: int
-    batches: tuple[int, ...]
+    batches: tuple[int, ...] = (128, 500, 2000)
+
+    def time(self, batch: int, inputs: int, patience: float) -> Timing:
+        """On the first ``inputs``. Past ``patience``, the time is extended along the line through two shorter runs."""
+
+        def whole(repeats: int) -> Tensor:
+            return torch.cat([self.run(slice(start, start + batch), repeats) for start in range(0, inputs, batch)])
+
+        one = timed(partial(whole, 1), patience / 8)[0]
+        repeats = min(self.repeats, max(3, int(patience / one)))
+        seconds, result = timed(partial(whole, repeats), patience / 3)
+        if repeats == self.repeats:
+            return Timing(seconds, result)
+        return Timing(max(seconds, one + (seconds - one) * (self.repeats - 1) / (repeats - 1)), result, extended=True)
 
 
 @dataclass(frozen=True)
@@ -55,21 +77,30 @@ def matrix_rate() -> float:
     return 2 * 2048**3 / min(timed(partial(product, a, a))[0] for product in (torch.mm, products.linear))
 
 
-def _peer(peer: Loop | Callable[[], Any]) -> tuple[float, Any, bool]:
-    """Its time, its result, and whether the time was extended along the line through two shorter runs."""
-    if not isinstance(peer, Loop):
-        return *timed(peer), False
-    one, batch = min((timed(partial(peer.run, 1, size), 0.2)[0], size) for size in peer.batches)
-    repeats = min(peer.repeats, max(4, int(PATIENCE / one)))
-    seconds, result = timed(partial(peer.run, repeats, batch))
-    if repeats == peer.repeats:
-        return seconds, result, False
-    return one + (seconds - one) * (peer.repeats - 1) / (repeats - 1), result, True
+def _fastest(peers: Mapping[str, Loop | Callable[[], Any]]) -> tuple[str, Timing]:
+    """Each loop is tried on one batch of each size, and the two best trials are timed on all the inputs."""
+    loops = {name: peer for name, peer in peers.items() if isinstance(peer, Loop)}
+    trials = [(name, batch) for name, loop in loops.items() for batch in {min(loop.inputs, b) for b in loop.batches}]
+    if len(trials) > 2:
+        trials.sort(key=lambda trial: loops[trial[0]].time(trial[1], trial[1], PATIENCE / 5).seconds / trial[1])
+    timings = [(name, loops[name].time(batch, loops[name].inputs, PATIENCE)) for name, batch in trials[:2]]
+    timings += [(name, Timing(*timed(peer))) for name, peer in peers.items() if not isinstance(peer, Loop)]
+    return min(timings, key=lambda timing: timing[1].seconds)
+
+
+def _convolution_operations(*shapes: Any, out_shape: torch.Size) -> int:
+    weight = [shape for shape in shapes[:3] if isinstance(shape, torch.Size) and len(shape) == 4][-1]
+    return 2 * out_shape.numel() * math.prod(weight[1:])
 
 
 def _operations(run: Callable[[], Any]) -> int:
-    dense = {torch.ops.mkldnn._linear_pointwise: lambda h, weight, *_, **__: 2 * torch.Size(h).numel() * weight[0]}
-    counter = FlopCounterMode(display=False, custom_mapping=dense)
+    onednn = torch.ops.mkldnn
+    formulas = {
+        onednn._linear_pointwise: lambda h, *_, out_shape: 2 * out_shape.numel() * h[-1],
+        onednn._convolution_pointwise: _convolution_operations,
+        onednn._convolution_pointwise_: _convolution_operations,
+    }
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
     counter.mod_tracker = _Untracked()  # type: ignore[assignment]
     with counter:
         run()
@@ -105,10 +136,8 @@ def row(name: str, job: Job, rate: float) -> str:
     before = _megabytes("VmRSS")
     seconds, ours = timed(job.ours)
     own = f"{operations / seconds / rate:.0%} | {_megabytes('VmHWM') - before:.0f}"
-    peers = {peer: _peer(run) for peer, run in job.peers.items()}
-    if not peers:
+    if not job.peers:
         return f"| {name} | {_duration(seconds)} | | | | {own} | |"
-    best = min(peers, key=lambda peer: peers[peer][0])
-    theirs, result, extended = peers[best]
+    best, (theirs, result, extended) = _fastest(job.peers)
     against = f"{best} | {_duration(theirs)}{'*' * extended} | {theirs / seconds:.1f}x"
     return f"| {name} | {_duration(seconds)} | {against} | {own} | {job.check(ours, result)} |"

@@ -1,4 +1,4 @@
-"""One epoch of the zoo's recipes on 4,000 digits, beside an ordinary torch loop."""
+"""One epoch of the zoo's recipes, beside an ordinary torch loop."""
 
 from functools import partial
 
@@ -12,8 +12,8 @@ from benchmarks.timing import Job, Jobs
 from bnnadv.recipes import RECIPES
 
 
-def epoch(name: str) -> Job:
-    x, y = twins.digits(4000)
+def epoch(name: str, count: int) -> Job:
+    x, y = twins.digits(count)
     recipe = RECIPES[f"mnist-{name}"]
     ours = partial(bnnadv.train, name, x, y, epochs=1, progress=False)
     if name in ("pbp", "vmg"):
@@ -32,4 +32,5 @@ def epoch(name: str) -> Job:
 
 
 def jobs() -> Jobs:
-    yield from ((f"Train, {name}, one epoch", partial(epoch, name)) for name in ("dropout", "bbb", "pbp", "vmg"))
+    for name in ("dropout", "BBB", "PBP", "VMG"):
+        yield from ((f"Train, {name}, {count:,}", partial(epoch, name.lower(), count)) for count in (1000, 10_000))

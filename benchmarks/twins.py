@@ -22,9 +22,15 @@ def digits(count: int) -> tuple[Tensor, Tensor]:
     return chosen.load(), chosen.y
 
 
+def ready(model: bnnadv.Posterior, x: Tensor) -> bnnadv.Posterior:
+    """Past its first use, whose probes would count among a job's operations."""
+    model.admit(x)
+    return model
+
+
 @cache
 def ours(name: str) -> bnnadv.Posterior:
-    return bnnadv.load(f"mnist-{name}")
+    return ready(bnnadv.load(f"mnist-{name}"), digits(3)[0])
 
 
 def network(name: str, layout: torch.memory_format = torch.contiguous_format) -> Any:
