@@ -69,6 +69,6 @@ def vote(name: str, count: int) -> Job:
 
 def jobs() -> Jobs:
     if "BNNADV_PHOTOS" in os.environ:
-        yield from ((f"Predict, hyBCNN ResNet-50, {n}", partial(predict, "resnet50", n)) for n in (1, 8))
+        yield from ((f"Predict, hyBCNN ResNet-50, {n}", partial(predict, "resnet50", n)) for n in (1, 16))
         yield "Predict, Full BC ResNet-18, 8", partial(predict, "resnet18", 8, full=True)
-        yield "Vote at risk 0.05, hyBCNN ResNet-50, 32", partial(vote, "resnet50", 32)
+        yield "Vote at risk 0.05, hyBCNN ResNet-50, 64", partial(vote, "resnet50", 64)

@@ -1,5 +1,6 @@
 """Convolutions and pooling, in the forms that a CPU runs fastest. Each equals torch's own, but for rounding."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,17 +23,23 @@ class Convolution(nn.Conv2d):
     activation = "none"
     sampled = False  # the weights differ from call to call, so they are not worth packing
     overwrites = False  # nothing reads the residual afterwards
-    _latest: tuple[torch.Size, Tensor] | None = None
 
     @property
     def _geometry(self) -> tuple[Any, ...]:
         return self.padding, self.stride, self.dilation, self.groups
 
+    @cached_property
+    def _packings(self) -> dict[torch.Size | bytes, Tensor]:
+        """By the input's shape, and by their layout, so that shapes with one layout share one copy."""
+        return {}
+
     def _packed(self, shape: torch.Size) -> Tensor:
         """The weights in oneDNN's layout for this input. Another shape's layout can be ten times slower."""
-        if self._latest is None or self._latest[0] != shape:
-            self._latest = shape, torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self._geometry, shape)
-        return self._latest[1]
+        if shape not in self._packings:
+            packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self._geometry, shape)
+            layout = torch.ops.mkldnn._get_mkldnn_serialized_md(packed).numpy().tobytes()
+            self._packings[shape] = self._packings.setdefault(layout, packed)
+        return self._packings[shape]
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         if not torch.is_grad_enabled() and products.suits_onednn(input):

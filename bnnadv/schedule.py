@@ -7,10 +7,10 @@ import torch
 
 # Budgets in floats. WORK is the size at which a pass runs fastest, HOLD the most kept alive at once, and
 # NOISE the most noise kept for reuse.
-WORK = 1 << 22
+WORK = 1 << 23
 HOLD = 1 << 27
 NOISE = 1 << 25
-GPU_SCALE = {"WORK": 32, "HOLD": 4}
+GPU_SCALE = {"WORK": 16, "HOLD": 4}
 FULL_BATCH = 8  # large images run fastest in batches of about this many, though they overflow WORK
 FEW_INPUTS = 32  # up to here, a second product with each input costs less than forming sampled weights
 WEIGHT_REUSE = 64  # inputs that should share a sample of weights that is too large to keep
@@ -64,7 +64,8 @@ def plan(
     draws, head = len(numbers), max(1, profile.head)
 
     def batch(floats: int) -> int:
-        return max(1, work // floats, min(FULL_BATCH, 2 * hold // floats))
+        fitting = max(1, min(FULL_BATCH, hold // (2 * floats)))
+        return max(work // floats, 1 << (fitting.bit_length() - 1))  # a power of two divides evenly among threads
 
     stem = max(1, profile.stem)
     keep_noise = profile.noise * draws <= NOISE

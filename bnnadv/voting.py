@@ -1,5 +1,6 @@
 """The majority vote, stopped as soon as it is decided."""
 
+from bisect import bisect_left
 from functools import cache
 from typing import Any
 
@@ -35,20 +36,19 @@ def _wrong_stop(needed: np.ndarray) -> float:
 def stopping_votes(draws: int, risk: float) -> Tensor:
     """For each count of the runner-up, the votes with which the leader is declared early.
 
-    These are the lowest that keep `_wrong_stop` within ``risk``, among the bounds at which the leader's count has
-    one same tail probability under a tied vote.
+    The lead must exceed some multiple of its deviation under a tied vote: the least that keeps `_wrong_stop`
+    within ``risk``.
     """
-    from scipy.stats import hypergeom
-
     counts = np.arange(draws + 1)
-    first, second = np.meshgrid(counts, counts)
-    tied = np.nan_to_num(hypergeom.sf(first - 1, draws, draws // 2, first + second))
+    seen, lead = counts + counts[:, None], counts - counts[:, None]
+    deviation = np.sqrt(seen * (1 - seen / draws).clip(0))
 
-    def bounds(level: float) -> np.ndarray:
-        return np.maximum.accumulate(np.maximum((tied > level).sum(1), counts + 1))
+    def bounds(multiple: float) -> np.ndarray:
+        return np.maximum.accumulate((lead <= multiple * deviation).sum(1))
 
-    levels = (risk * 0.9**power for power in range(100))
-    return torch.tensor(next((b for b in map(bounds, levels) if _wrong_stop(b) <= risk), counts + draws + 1))
+    multiples = np.linspace(0, 12, 1024)
+    least = bisect_left(multiples, True, key=lambda multiple: _wrong_stop(bounds(multiple)) <= risk)
+    return torch.tensor(bounds(multiples[least]) if least < len(multiples) else counts + draws + 1)
 
 
 def vote(model: Posterior, x: Any, draws: int = 50, risk: float = 0.0, seed: int | None = None) -> Tensor:
@@ -73,7 +73,7 @@ def _decide(model: Posterior, x: Tensor, plan: schedule.Schedule, needed: Tensor
     tally = x.new_zeros(len(x), model.profile(x).classes, dtype=torch.float64)
     for numbers in plan.blocks:
         block = Draws(stream, numbers)
-        tiles = (tuple(f[open_[rows]] for f in features) for rows in schedule.spans(len(open_), plan.tile))
+        tiles = (tuple(f[rows] for f in features) for rows in open_.split(plan.tile))
         logits = torch.cat([model.head(tile, block) for tile in tiles], 1)
         # Whole numbers count the votes; the fraction, below a half, breaks ties by the mean probability.
         tally[open_] += votes(logits) + Prediction(logits).probs.double() * (len(numbers) / draws / 2)

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import bnnadv
+from bnnadv.attacks.ascent import Steps, ascend
+from bnnadv.attacks.norms import Ball
 
 
 def accuracy(model, x, y, seed=99, rule="mean"):
@@ -184,6 +186,17 @@ def test_as_module_gives_log_mean_probabilities(zoo, digits):
     torch.testing.assert_close(model.as_module(20, seed=1)(x).exp(), bnnadv.predict(model, x, 20, seed=1).probs)
     fresh = model.as_module().eval()
     assert not torch.equal(fresh(x), fresh(x))
+
+
+def test_fine_steps_settle_on_a_narrow_peak():
+    x, ball = torch.full((4, 50), 0.5), Ball.of("linf", 0.4, (0, 1))
+    peak = x + 0.3 * (2 * torch.rand_like(x) - 1)
+
+    def miss(steps):
+        last, _ = ascend(lambda p: (peak - p, -(peak - p).norm(dim=1)), ball, x, x, steps)
+        return (last - peak).abs().max()
+
+    assert miss(Steps(100, fine=True)) < min(0.01, miss(Steps(100)))
 
 
 @pytest.mark.filterwarnings("ignore")

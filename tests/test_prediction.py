@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 
 import networks
 import pytest
@@ -62,6 +63,19 @@ def test_vote_with_risk_stops_sooner(stepwise):
     full, used = bnnadv.vote(model, x, seed=1), sum(work)
     assert (bnnadv.vote(model, x, risk=0.05, seed=1) == full).float().mean() >= 0.95
     assert sum(work) - used < used
+
+
+@given(st.integers(1, 8), st.sampled_from([1e-9, 0.05, 0.3]), st.lists(st.integers(0, 3), min_size=8, max_size=8))
+def test_the_risk_holds_over_every_order_of_a_small_vote(draws, risk, ballots):
+    def orders(left):
+        return [(b, *rest) for b in +left for rest in orders(left - Counter([b]))] or [()]
+
+    def stops_wrongly(order):
+        leaders = [[*Counter(order[:seen]).most_common(2), (None, 0)] for seen in range(1, draws + 1)]
+        return any(a[0] != winner and a[1] >= stopping_votes(draws, risk)[b[1]] for a, b, *_ in leaders)
+
+    (winner, _), every = Counter(ballots[:draws]).most_common(1)[0], orders(Counter(ballots[:draws]))
+    assert sum(map(stops_wrongly, every)) <= risk * len(every)
 
 
 @pytest.mark.parametrize("counts", [(25, 25), (26, 24), (17, 17, 16), (20, 19, 11), (13, 13, 12, 12), (10,) * 5])

@@ -11,18 +11,25 @@ from bnnadv.attacks.norms import Ball, per_input, unit
 
 Slope = Callable[[Tensor], tuple[Tensor, Tensor]]  # a point's gradient and merit, for each input
 MOMENTUM = 0.6
+FINE = 1 / 4, 1 / 200  # the first and last of fine steps, as shares of eps
 
 
 @dataclass(frozen=True)
 class Steps:
-    """``count`` steps. A fixed ``size`` gives textbook PGD; without one they shrink, and carry momentum."""
+    """``count`` steps. A fixed ``size`` gives textbook PGD; without one they shrink, and carry momentum.
+
+    ``fine`` steps shrink geometrically, to settle on a peak that another run has come near.
+    """
 
     count: int
     size: float | None = None
+    fine: bool = False
 
     def sizes(self, eps: float) -> list[float]:
         if self.size is not None:
             return [self.size] * self.count
+        if self.fine:
+            return [eps * FINE[0] * (FINE[1] / FINE[0]) ** (step / self.count) for step in range(self.count)]
         first = eps * min(1.0, 5 / math.sqrt(self.count))
         return [first * (0.51 + 0.49 * math.cos(math.pi * step / self.count)) for step in range(self.count)]
 

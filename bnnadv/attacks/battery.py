@@ -40,19 +40,27 @@ def attack_slice(
     first = campaign.best.merit > WRONG
     for aim in aims[:OUTSIDE_RUNS]:
         campaign.climb(ball, steps, effort.draws, aim, start="outside")
+    _polish(campaign, ball, effort)
     for objective in ("mean_logits", "margin"):
         campaign.climb(ball, steps, effort.draws, objective=objective)
     for aim in aims[1:]:
         campaign.climb(ball, steps, effort.draws, aim)
+    _polish(campaign, ball, effort)
     if detector is not None:
         _evade(campaign, ball, steps, effort.draws, aims)
     evidence = _challenge(campaign, ball, source, effort) | _probe(task, ball, effort, judge, first)
+    _polish(campaign, ball, effort)
 
     guard = Queries(detector.model, detector.seed, detector.draws, fixed=True) if detector else None
     knowing = Campaign(task, detector, Eyes(judge, guard), cautious=False)
     knowing.best.offer(campaign.best.x)
     knowing.climb(ball, Steps(max(1, effort.steps // 4), ball.eps / 16), judge.draws, stealth=True, start="worst")
     return campaign.best.x, knowing.best.x, evidence
+
+
+def _polish(campaign: Campaign, ball: Ball, effort: Effort) -> None:
+    """Long steps find a peak but circle it. On an adversarially trained model, many such peaks are errors."""
+    campaign.climb(ball, Steps(effort.steps, fine=True), effort.draws, objective="margin", stealth=True, start="worst")
 
 
 def _evade(campaign: Campaign, ball: Ball, steps: Steps, draws: int, aims: list[Tensor | None]) -> None:

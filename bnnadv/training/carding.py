@@ -11,6 +11,7 @@ from bnnadv.data import Data, Inputs, mnist
 from bnnadv.detection.detector import stream_predictions
 from bnnadv.detection.statistics import calibration_error
 from bnnadv.posterior import Posterior
+from bnnadv.recipes import Recipe
 from bnnadv.training.families import recipe_for, train
 from bnnadv.uncertainty import log_mean_probability
 
@@ -53,7 +54,7 @@ def train_with_card(
         )
     begun = time.perf_counter()
     model = train(name, kept[:size].load(), kept[:size].y, seed=seed, **options)
-    changes = {key: value for key, value in options.items() if key not in _NOT_RECIPE}
+    changes = {key: value for key, value in options.items() if key in Recipe.__annotations__}
     held_out = {"validation": kept[size:], "test": test if test and test.y is not None else None}
     card = {
         "recipe": asdict(recipe_for(name, pool.source.shape, **changes)),
@@ -62,6 +63,3 @@ def train_with_card(
         "training": {"seconds": round(time.perf_counter() - begun), "threads": torch.get_num_threads()},
     }
     return model, card | {split: figures(model, inputs) for split, inputs in held_out.items() if inputs}
-
-
-_NOT_RECIPE = ("bounds", "device", "checkpoint", "progress")
