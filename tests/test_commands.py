@@ -98,6 +98,14 @@ def test_a_users_function_with_weights(digits):
     assert pd.read_csv("out/audit/results.csv").set_index("metric")["value"]["clean_accuracy"] == pytest.approx(threes)
 
 
+def test_two_files_of_one_name_are_never_mistaken_for_each_other():
+    for folder in "ab":
+        Path(folder).mkdir()
+        Path(folder, "namesake.py").write_text("from networks import lenet_like as build")
+    with pytest.raises(SystemExit, match=r"b/namesake.*another module"):
+        run("footprints", "--model", "a/namesake.py:build", "b/namesake.py:build")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -84,10 +84,11 @@ class Queries:
 
 def _gradients(outputs: Features, inputs: Features, seeds: Features) -> Features:
     """Like ``autograd.grad``, but what does not depend on an input has gradient zero."""
-    live = [(output, seed) for output, seed in zip(outputs, seeds, strict=True) if output.requires_grad]
+    # Sums, because on being given seeds torch imports sympy, which takes half a second.
+    live = [(output * seed).sum() for output, seed in zip(outputs, seeds, strict=True) if output.requires_grad]
     if not live:
         return tuple(torch.zeros_like(t) for t in inputs)
-    return torch.autograd.grad([o for o, _ in live], inputs, [s for _, s in live], materialize_grads=True)
+    return torch.autograd.grad(live, inputs, materialize_grads=True)
 
 
 def _whole(

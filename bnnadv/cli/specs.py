@@ -28,7 +28,12 @@ def function(spec: str) -> Callable[..., Any]:
     folder, module = (Path(place).parent, Path(place).stem) if place.endswith(".py") else (Path(), place)
     sys.path.insert(0, str(folder.resolve()))
     try:
-        found = getattr(importlib.import_module(module), name)
+        imported = importlib.import_module(module)
+        origin = Path(getattr(imported, "__file__", None) or "")
+        if place.endswith(".py") and Path(place).resolve() != origin.resolve():
+            cause = "another module has that name; rename it" if Path(place).exists() else "there is no such file"
+            raise ImportError(cause)
+        found = getattr(imported, name)
     except (ImportError, AttributeError) as error:
         raise ValueError(f"cannot import {spec}: {error}") from error
     if not callable(found) or isinstance(found, nn.Module):
