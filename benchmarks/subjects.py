@@ -71,7 +71,7 @@ def _ensemble() -> Subject:
     """Perturbed copies of one network stand in for five trainings."""
     nets = [twins.network("cnn").layers for _ in range(5)]
     for weight in nn.ModuleList(nets).parameters():
-        weight *= 1 + 0.2 * torch.randn_like(weight)
+        weight.mul_(1 + 0.2 * torch.randn_like(weight))
     return Subject(bnnadv.ensemble(nets), {"loop": twins.Live(Averaged(nets))}, eps=0.1, members=tuple(nets))
 
 

@@ -35,7 +35,7 @@ class Loop:
     batches: tuple[int, ...] = (128, 500, 2000)
 
     def time(self, batch: int, inputs: int, patience: float) -> Timing:
-        """On the first ``inputs``. Past ``patience``, the time is extended along the line through two shorter runs."""
+        """Timed on the first ``inputs``, and past ``patience`` on fewer repeats, and then extended linearly."""
 
         def whole(repeats: int) -> Tensor:
             return torch.cat([self.run(slice(start, start + batch), repeats) for start in range(0, inputs, batch)])
@@ -43,9 +43,8 @@ class Loop:
         one = timed(partial(whole, 1), patience / 8)[0]
         repeats = min(self.repeats, max(3, int(patience / one)))
         seconds, result = timed(partial(whole, repeats), patience / 3)
-        if repeats == self.repeats:
-            return Timing(seconds, result)
-        return Timing(max(seconds, one + (seconds - one) * (self.repeats - 1) / (repeats - 1)), result, extended=True)
+        seconds += max(0, seconds - one) * (self.repeats - repeats) / max(1, repeats - 1)
+        return Timing(seconds * self.inputs / inputs, result, repeats < self.repeats or inputs < self.inputs)
 
 
 @dataclass(frozen=True)
@@ -78,12 +77,14 @@ def matrix_rate() -> float:
 
 
 def _fastest(peers: Mapping[str, Loop | Callable[[], Any]]) -> tuple[str, Timing]:
-    """Each loop is tried on one batch of each size, and the two best trials are timed on all the inputs."""
+    """Each loop is tried on one batch of each size, and the two best trials are timed at more length."""
     loops = {name: peer for name, peer in peers.items() if isinstance(peer, Loop)}
     trials = [(name, batch) for name, loop in loops.items() for batch in {min(loop.inputs, b) for b in loop.batches}]
     if len(trials) > 2:
-        trials.sort(key=lambda trial: loops[trial[0]].time(trial[1], trial[1], PATIENCE / 5).seconds / trial[1])
-    timings = [(name, loops[name].time(batch, loops[name].inputs, PATIENCE)) for name, batch in trials[:2]]
+        trials.sort(key=lambda trial: loops[trial[0]].time(trial[1], trial[1], PATIENCE / 5).seconds)
+    timings = [
+        (n, loops[n].time(batch, min(loops[n].inputs, max(loops[n].batches)), PATIENCE)) for n, batch in trials[:2]
+    ]
     timings += [(name, Timing(*timed(peer))) for name, peer in peers.items() if not isinstance(peer, Loop)]
     return min(timings, key=lambda timing: timing[1].seconds)
 
@@ -139,5 +140,6 @@ def row(name: str, job: Job, rate: float) -> str:
     if not job.peers:
         return f"| {name} | {_duration(seconds)} | | | | {own} | |"
     best, (theirs, result, extended) = _fastest(job.peers)
+    check = "" if result is None else job.check(ours[: len(result)], result)
     against = f"{best} | {_duration(theirs)}{'*' * extended} | {theirs / seconds:.1f}x"
-    return f"| {name} | {_duration(seconds)} | {against} | {own} | {job.check(ours, result)} |"
+    return f"| {name} | {_duration(seconds)} | {against} | {own} | {check} |"

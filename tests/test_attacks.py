@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import networks
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 import bnnadv
 from bnnadv.attacks.ascent import Steps, ascend
 from bnnadv.attacks.norms import Ball
+from bnnadv.draws import Stream
 
 
 def accuracy(model, x, y, seed=99, rule="mean"):
@@ -186,6 +188,23 @@ def test_as_module_gives_log_mean_probabilities(zoo, digits):
     torch.testing.assert_close(model.as_module(20, seed=1)(x).exp(), bnnadv.predict(model, x, 20, seed=1).probs)
     fresh = model.as_module().eval()
     assert not torch.equal(fresh(x), fresh(x))
+
+
+def test_attacks_free_their_noise_without_the_garbage_collector(zoo, digits):
+    def streams():
+        return sum(type(thing) is Stream for thing in gc.get_objects())
+
+    model, x, y = zoo("pbp"), digits[0][:20], digits[1][:20]
+    detector = bnnadv.Detector.fit(model, x)
+    gc.collect()
+    before = streams()
+    gc.disable()
+    try:
+        bnnadv.audit(model, x, y, 0.1, detector, steps=2, queries=2, targets=1)
+        bnnadv.cw(model, x, y, steps=2)
+        assert streams() == before
+    finally:
+        gc.enable()
 
 
 def test_fine_steps_settle_on_a_narrow_peak():

@@ -53,7 +53,7 @@ def attack_slice(
 
     guard = Queries(detector.model, detector.seed, detector.draws, fixed=True) if detector else None
     knowing = Campaign(task, detector, Eyes(judge, guard), cautious=False)
-    knowing.best.offer(campaign.best.x)
+    knowing.offer(campaign.best.x)
     knowing.climb(ball, Steps(max(1, effort.steps // 4), ball.eps / 16), judge.draws, stealth=True, start="worst")
     return campaign.best.x, knowing.best.x, evidence
 
@@ -90,7 +90,7 @@ def _challenge(campaign: Campaign, ball: Ball, source: Posterior | None, effort:
         def run() -> None:
             rows, part = campaign.pending()
             if len(rows):
-                campaign.best.offer(attack(part), rows)
+                campaign.offer(attack(part), rows)
 
         return run
 

@@ -21,6 +21,7 @@ from bnnadv.prediction import Prediction
 WRONG, UNFLAGGED = 0.0, 1.0  # a merit above the first is misclassified; above the second, unflagged too
 SECURE = 2.0  # the margin from which nearly all the effort goes into lowering the score
 MOST_STEALTH = 0.9
+BATCH_SIZES = 16
 
 
 def evade(
@@ -97,12 +98,13 @@ class Campaign:
     def __init__(self, task: Task, detector: Detector | None, eyes: Eyes, cautious: bool = True) -> None:
         """``eyes`` select among candidates; if not ``cautious``, they are the judge's and have no error."""
         self.task, self.detector, self.eyes, self.cautious = task, detector, eyes, cautious
-        self.best = Best(task.x, self._assess)
+        self.best = Best(task.x)
         self.broken = torch.zeros(len(task.x), dtype=torch.bool, device=task.x.device)
         self.runs = 0
-        self.best.offer(task.x)
+        self.offer(task.x)
 
-    def _assess(self, candidates: Tensor, rows: Tensor) -> Tensor:
+    def offer(self, candidates: Tensor, rows: Tensor | slice = slice(None)) -> None:
+        """Judge a candidate for each of the inputs ``rows``, and keep those that are worse than any before."""
         y, slack = self.task.y[rows], None
         margin, error = self.eyes.classifier.with_error(candidates, y, self.task.goal.margin)
         sure = margin > error * self.cautious
@@ -114,7 +116,7 @@ class Campaign:
                 )
                 sure[wrong] &= slack[wrong] >= error * self.cautious
         self.broken[rows] |= sure
-        return _merit(margin, slack) + sure
+        self.best.keep(candidates, _merit(margin, slack) + sure, rows)
 
     def pending(self) -> tuple[Tensor, Task]:
         """The rows still to break, and a task for them with fresh randomness."""
@@ -148,9 +150,15 @@ class Campaign:
             last, highest = close_in(part, ball, steps, slope)
         else:
             last, highest = climb(part, ball, steps, slope, self.best.x[rows] if start == "worst" else None)
-        self.best.offer(last, rows)
+        self.offer(last, rows)
         if (open_ := ~self.broken[rows]).any():
-            self.best.offer(highest[open_], rows[open_])
+            self.offer(highest[open_], rows[open_])
+
+
+def _covering(chosen: Tensor) -> Tensor:
+    """The ``chosen`` rows, and enough others to make one of a few batch sizes: oneDNN keeps code for each size."""
+    count, step = int(chosen.sum()), max(1, len(chosen) // BATCH_SIZES)
+    return (~chosen).byte().argsort(stable=True)[: count + -count % step]
 
 
 def _stealthy(slope: Slope, detector: Detector, guard: Queries, ball: Ball) -> Slope:
@@ -163,14 +171,12 @@ def _stealthy(slope: Slope, detector: Detector, guard: Queries, ball: Ball) -> S
     def blended(point: Tensor) -> tuple[Tensor, Tensor]:
         gradient, margin = slope(point)
         slack = torch.full_like(margin, -1.0)
-        if (wrong := margin > 0).any():
-            at = point[wrong]
-            quieter, slack[wrong] = guard.slope(
-                at, margin[wrong], Objective(lowered, None, scorer.centre), detector.slack
-            )
-            weight = per_input((margin[wrong] / SECURE).clamp_max(1) * MOST_STEALTH, at)
-            louder, quieter = (unit(ball.feasible(at, g.nan_to_num(0.0, 0.0, 0.0))) for g in (gradient[wrong], quieter))
-            gradient[wrong] = torch.lerp(louder, quieter, weight)
+        if len(rows := _covering(margin > 0)):
+            at, lead, own = point[rows], margin[rows], gradient[rows]
+            quieter, slack[rows] = guard.slope(at, lead, Objective(lowered, None, scorer.centre), detector.slack)
+            weight = per_input((lead / SECURE).clamp_max(1) * MOST_STEALTH, at)
+            louder, quieter = (unit(ball.feasible(at, g.nan_to_num(0.0, 0.0, 0.0))) for g in (own, quieter))
+            gradient[rows] = torch.where(weight > 0, torch.lerp(louder, quieter, weight), own)
         return gradient, _merit(margin, slack)
 
     return blended

@@ -93,7 +93,7 @@ def pgd(
 
     def search(part: Task) -> Tensor:
         judge = part.queries("selection", fixed=True)
-        best = Best(part.x, lambda candidates, rows: judge.measure(candidates, part.y[rows], part.goal.margin))
+        best = Best(part.x)
         for restart in range(restarts):
             run = part.part(slice(None), restart)
             queries = run.queries("gradient", draws)
@@ -104,7 +104,7 @@ def pgd(
             if restarts == len(candidates) == 1:
                 return last
             for candidate in candidates:
-                best.offer(candidate)
+                best.keep(candidate, judge.measure(candidate, part.y, part.goal.margin))
         return best.x
 
     return carry_out(search, task, given) if ball.eps else torch.clone(given)

@@ -86,14 +86,9 @@ def carry_out(search: Callable[[Task], Tensor], task: Task, given: Tensor) -> Te
 class Best:
     """For each input, the candidate of highest merit so far."""
 
-    def __init__(self, x: Tensor, merit: Callable[[Tensor, Tensor], Tensor]) -> None:
-        """``merit(candidates, rows)`` scores candidates for the inputs numbered ``rows``."""
-        self.x, self.score = x.clone(), merit
-        self.rows = torch.arange(len(x), device=x.device)
-        self.merit = x.new_full((len(x),), -torch.inf)
+    def __init__(self, x: Tensor) -> None:
+        self.x, self.merit = x.clone(), x.new_full((len(x),), -torch.inf)
 
-    def offer(self, candidates: Tensor, rows: Tensor | None = None) -> None:
-        rows = self.rows if rows is None else rows
-        merit = self.score(candidates, rows)
+    def keep(self, candidates: Tensor, merit: Tensor, rows: Tensor | slice = slice(None)) -> None:
         self.x[rows] = torch.where(per_input(merit > self.merit[rows], candidates), candidates, self.x[rows])
         self.merit[rows] = torch.fmax(merit, self.merit[rows])

@@ -1,5 +1,6 @@
 """Puts a report's files into a folder, without losing an earlier report."""
 
+import gc
 import io
 import json
 from collections.abc import Callable, Iterable
@@ -33,6 +34,15 @@ def summary(results: Results) -> str:
     return formats.plain(_document(results).headline)
 
 
+def _drawn(picture: Picture) -> dict[str, bytes]:
+    figure, contents = picture.draw(), {}
+    for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
+        figure.savefig(saved := io.BytesIO(), format=kind, metadata=metadata)
+        figure.set_layout_engine("none")  # the first save has settled it
+        contents[f"figures/{picture.name}.{kind}"] = saved.getvalue()
+    return contents
+
+
 def write(results: Results, out: str | Path) -> Path:
     """Write ``report.html``, ``results.csv``, ``settings.json``, ``figures/`` and ``tables/``; returns the page's path.
 
@@ -44,11 +54,8 @@ def write(results: Results, out: str | Path) -> Path:
         if isinstance(part, Table):
             contents[f"tables/{part.name}.tex"] = formats.latex(part).encode()
         elif isinstance(part, Picture):
-            figure = part.draw()
-            for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
-                figure.savefig(saved := io.BytesIO(), format=kind, metadata=metadata)
-                figure.set_layout_engine("none")  # the first save has settled it
-                contents[f"figures/{part.name}.{kind}"] = saved.getvalue()
+            contents |= _drawn(part)
+            gc.collect()  # a figure is a reference cycle, and one of scatter plots holds 300 MB
             images[part.name] = contents[f"figures/{part.name}.png"]
     contents["report.html"] = formats.html(document, images, results.settings).encode()
     key = files.digest([], results.key, results.settings)
