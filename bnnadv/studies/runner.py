@@ -29,6 +29,11 @@ class Shard:
     facts: tuple[Any, ...]
     compute: Callable[[], Arrays]
 
+    @torch.no_grad()
+    def run(self) -> Arrays:
+        """Copies, since a view of one row would keep all of a shard's images alive."""
+        return {name: t.detach().to("cpu", copy=True) for name, t in self.compute().items()}
+
 
 def pieces(inputs: Inputs, most: int = SHARD_INPUTS) -> list[tuple[int, Inputs]]:
     """Each shard's first row and its inputs. The boundaries depend on the inputs' size alone."""
@@ -89,19 +94,18 @@ class Runner:
         by_key = dict(zip(keys, shards, strict=True))
         # Dealt by the key, which spreads slow and quick shards evenly without asking who has done what.
         mine = [key for key in by_key if int(key, 16) % workers == rank]
-        done = {key: arrays for key in mine if (arrays := self._read(key)) is not None}
-        pending = [key for key in mine if key not in done]
+        done: dict[str, Arrays] = {}
+        pending = [key for key in mine if self._read(key) is None]
         for key in tqdm(pending, title, disable=not (self.progress and pending) or rank > 0, smoothing=0):
-            with torch.no_grad():
-                # Copies, since a view of one row would keep all of a shard's images alive.
-                done[key] = {name: t.detach().to("cpu", copy=True) for name, t in by_key[key].compute().items()}
-            if self.cache is not None:
-                files.write_tensors(self.cache / f"{key}.safetensors", "shard", done[key], {})
+            if self.cache is None:
+                done[key] = by_key[key].run()
+            else:  # read back at the end, since small results kept among large passes fragment the heap
+                files.write_tensors(self.cache / f"{key}.safetensors", "shard", by_key[key].run(), {})
         if workers > 1:
             distributed.barrier()
         for key in by_key.keys() - done.keys():
             if (arrays := self._read(key)) is None:
-                raise ValueError(f"another worker's shard is not in {self.cache}; all workers must share that folder")
+                raise ValueError(f"a finished shard is not in {self.cache}; all workers must share that folder")
             done[key] = arrays
         return [done[key] for key in keys]
 
