@@ -62,7 +62,8 @@ def vote(name: str, count: int) -> Job:
     assert row is not None
 
     def same(labels: Tensor, _: Tensor) -> str:
-        return f"{int((labels == bnnadv.vote(model, x, DRAWS, seed=0)).sum())} of {count} equal the full vote"
+        full = bnnadv.vote(model, x[: len(labels)], DRAWS, seed=0)
+        return f"{int((labels == full).sum())} of the first {len(labels)} equal the full vote"
 
     return Job(lambda: bnnadv.vote(model, x, DRAWS, 0.05, 0), {"eager loop": _eager(name, x, *row[1:], False)}, same)
 
