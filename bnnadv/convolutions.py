@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bnnadv import products
+from bnnadv import patches, products
 
-ACTIVATIONS = {"none": lambda h: h, "relu": F.relu_, "swish": F.silu}  # by oneDNN's names
-PATCH = 4  # the side of the square of pixels that becomes one vector of channels in `_OneChannel`
+ACTIVATIONS: dict[str, Any] = {"none": lambda h: h, "relu": products.rectify, "swish": F.silu}  # by oneDNN's names
 LARGE_MAP = 1 << 16  # values, below which the extra calls cost more than they save
 
 
@@ -21,6 +20,7 @@ class Convolution(nn.Conv2d):
     """
 
     activation = "none"
+    pooled = False  # a 2x2 max-pool follows; there is then no residual, and no activation but ReLU
     sampled = False  # the weights differ from call to call, so they are not worth packing
     overwrites = False  # nothing reads the residual afterwards
 
@@ -43,15 +43,17 @@ class Convolution(nn.Conv2d):
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         if not torch.is_grad_enabled() and products.suits_onednn(input):
-            return self._fused(input, residual)
-        out = self._plain(input)
+            out = self._fused(input, residual)
+            return halve(out) if self.pooled else out
+        out = self._differentiable(input)
         return ACTIVATIONS[self.activation](out if residual is None else out.add_(residual))
 
-    def _plain(self, h: Tensor) -> Tensor:
-        grey = self.in_channels == 1 and self.stride == self.dilation == (1, 1) and self.padding == (0, 0)
-        if grey and h.numel() * self.out_channels >= LARGE_MAP and products.suits_onednn(h):
-            return _OneChannel.apply(h, self.weight, self.bias)
-        return super().forward(h)
+    def _differentiable(self, h: Tensor) -> Tensor:
+        grey = patches.suit(self, h)
+        if grey and self.pooled and h.numel() * self.out_channels >= 2 * LARGE_MAP:
+            return patches.convolve(self, h, pooled=True)
+        out = patches.convolve(self, h, pooled=False) if grey else super().forward(h)
+        return halve(out) if self.pooled else out
 
     def _fused(self, h: Tensor, residual: Tensor | None) -> Tensor:
         onednn, h = torch.ops.mkldnn, h.contiguous(memory_format=torch.channels_last)
@@ -65,32 +67,16 @@ class Convolution(nn.Conv2d):
         return onednn._convolution_pointwise.binary(h, residual, *layer, *after)
 
 
-class _OneChannel(torch.autograd.Function):
-    """A convolution of grey images. Their gradient, with its one channel, would leave a CPU's vectors empty, so it
-    is found as a strided convolution with a channel for each pixel of a patch: three times faster."""
-
-    @staticmethod
-    def forward(ctx: Any, h: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight, ctx.size = weight, h.shape[2:]
-        return F.conv2d(h, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        (channels, _, *kernel), (height, width) = ctx.weight.shape, ctx.size
-        wider = [side + PATCH - 1 for side in kernel]
-        shifts = F.pad(ctx.weight[:, 0], (PATCH - 1,) * 4).unfold(1, wider[0], 1).unfold(2, wider[1], 1)
-        weight = shifts.flip(3, 4).permute(1, 2, 0, 3, 4).reshape(PATCH**2, channels, *wider)
-        if height % PATCH or width % PATCH:
-            slope = F.pad(slope, (0, -width % PATCH, 0, -height % PATCH))
-        patches = F.conv2d(slope, weight, stride=PATCH, padding=[side - 1 for side in kernel])
-        return F.pixel_shuffle(patches, PATCH)[..., :height, :width], None, None
-
-
 class Halving(nn.MaxPool2d):
-    """A 2x2 max-pool that, without gradients, does not work out where each maximum is: four times faster."""
+    """A 2x2 max-pool, through `halve`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or input.numel() < LARGE_MAP:
-            return F.max_pool2d(input, 2)
-        rows = torch.maximum(input[..., :-1:2, :], input[..., 1::2, :])
-        return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
+        return halve(input)
+
+
+def halve(h: Tensor) -> Tensor:
+    """A 2x2 max-pool that, without gradients, does not work out where each maximum is: four times faster."""
+    if torch.is_grad_enabled() or h.numel() < LARGE_MAP:
+        return F.max_pool2d(h, 2)
+    rows = torch.maximum(h[..., :-1:2, :], h[..., 1::2, :])
+    return torch.maximum(rows[..., :-1:2], rows[..., 1::2])

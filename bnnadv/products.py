@@ -16,9 +16,14 @@ LARGE = 1 << 20  # multiplications, below which oneDNN's set-up costs more than 
 FEWEST_ROWS = 4
 
 
+def transformed() -> bool:
+    """Whether a transform of ``torch.func`` is at work, which cannot follow hand-written gradients."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def suits_onednn(h: Tensor) -> bool:
     """Whether ``h`` may go straight to oneDNN's operators, which know nothing of ``vmap`` or autocast."""
-    plain = not (torch._C._are_functorch_transforms_active() or torch.is_autocast_enabled("cpu"))
+    plain = not (transformed() or torch.is_autocast_enabled("cpu"))
     return _VECTORS in ("AVX2", "AVX512") and h.is_cpu and h.dtype == torch.float32 and plain
 
 
@@ -40,7 +45,7 @@ class _Product(torch.autograd.Function):
         (h, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
         return (
             linear(slope, weight.T) if wanted[0] else None,
-            linear(slope.flatten(0, -2).T, h.flatten(0, -2).T) if wanted[1] else None,
+            outer_sum(slope.flatten(0, -2), h.flatten(0, -2)) if wanted[1] else None,
             slope.sum_to_size(ctx.bias_shape) if wanted[2] else None,
         )
 
@@ -58,6 +63,11 @@ def linear(h: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _product(h, weight, bias)
 
 
+def outer_sum(left: Tensor, right: Tensor) -> Tensor:
+    """The sum of each row's outer product."""
+    return linear(left.T, right.T)
+
+
 def by_draw(h: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     """Rows ``h (1 or draws, inputs, in)`` under each of ``weights (draws, out, in)``, as ``(draws, inputs, out)``.
 
@@ -68,11 +78,39 @@ def by_draw(h: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     if len(h) == 1:
         out = linear(h.squeeze(0), weights.flatten(0, 1)).unflatten(1, weights.shape[:2]).transpose(0, 1)
         return out if bias is None else out.contiguous().add_(bias)
-    if WIDE_VECTORS and h.is_cpu and h[0].numel() * weights.shape[1] >= 4 * LARGE:
+    if WIDE_VECTORS and h.is_cpu and h[0].numel() * weights.shape[1] >= 2 * LARGE:
         out = torch.stack([linear(rows, weight) for rows, weight in zip(h, weights, strict=True)])
     else:
         out = torch.bmm(h, weights.mT)
     return out if bias is None else out.add_(bias)
+
+
+class _SquareSum(torch.autograd.Function):
+    """Autograd would pass over ``h`` four times."""
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, weights: Tensor | None) -> Tensor:
+        ctx.save_for_backward(h, weights)
+        return square_sum(h, weights)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None]:
+        h, weights = ctx.saved_tensors
+        of_h = h * (2 * slope[..., None])
+        return of_h if weights is None else of_h.mul_(weights), None
+
+
+def square_sum(h: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The sum of ``weights h^2`` over the last axis."""
+    frozen = weights is None or not weights.requires_grad
+    if torch.is_grad_enabled() and h.requires_grad and frozen and not transformed():
+        return _SquareSum.apply(h, weights)
+    return (h * h).sum(-1) if weights is None else (h * h) @ weights
+
+
+def rectify(h: Tensor) -> Tensor:
+    """ReLU of a tensor that nothing else reads: in place, unless that would cost its gradient a copy of a view."""
+    return h.relu() if h.requires_grad and h._is_view() else h.relu_()
 
 
 class Linear(nn.Linear):

@@ -1,4 +1,6 @@
 import copy
+from functools import partial
+from itertools import permutations
 
 import networks
 import pyro
@@ -13,9 +15,10 @@ from pyro.infer import autoguide
 from torch import nn
 
 import bnnadv
+from bnnadv import patches
 from bnnadv.cards import HYBCNN
 from bnnadv.convolutions import Convolution
-from bnnadv.draws import Stream
+from bnnadv.draws import Draws, Stream
 from bnnadv.models.backbones import Backbone
 from bnnadv.prediction import predictions
 
@@ -88,7 +91,7 @@ def test_pyro_guides_give_real_gradients_and_survive_a_new_guide(x, store, kind)
     for parameter in other.parameters():
         parameter.data += 5
     names = set(store.keys())
-    assert torch.equal(model(x, 2, seed=0), logits)
+    assert torch.equal(model(point, 2, seed=0), logits)
     assert set(store.keys()) == names
 
 
@@ -197,12 +200,51 @@ def test_fused_convolutions_keep_the_logits(height, width, inputs):
     assert sum(isinstance(part, Convolution) and part.overwrites for part in stem.modules()) == 1
 
 
-@given(st.integers(1, 7), st.integers(1, 7), st.integers(20, 27), st.integers(20, 27))
-def test_the_gradient_of_grey_images_equals_torchs(tall, wide, height, width):
-    plain, x = nn.Conv2d(1, 6, (tall, wide)).requires_grad_(False), torch.rand(32, 1, height, width).requires_grad_()
-    ours = copy.deepcopy(plain)
-    ours.__class__ = Convolution
-    torch.testing.assert_close(*(torch.autograd.grad(conv(x).sin().sum(), x) for conv in (ours, plain)))
+@given(*[st.integers(1, 7)] * 2, *[st.integers(8, 15)] * 2, st.integers(0, 2), st.booleans(), st.booleans())
+def test_patches_give_torchs_values_and_gradients_even_on_ties(tall, wide, height, width, padding, bias, pooled):
+    conv, x = nn.Conv2d(1, 6, (tall, wide), padding=padding, bias=bias), torch.randint(2, (9, 1, height, width)).float()
+    conv.weight.data = (conv.weight * 8).round() / 8  # sums are then exact, so both sides meet the same ties
+    pair = patches.convolve(conv, x.requires_grad_(), pooled), nn.functional.max_pool2d(conv(x), 1 + pooled)
+    torch.testing.assert_close(*pair)
+    gradients = (torch.autograd.grad(out.sin().sum(), [x, *conv.parameters()]) for out in pair)
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("inputs", [2, 200])
+@pytest.mark.parametrize("kinds", list(permutations([nn.ReLU, nn.SiLU, partial(nn.MaxPool2d, 2)])))
+def test_activations_and_pooling_keep_their_order(kinds, inputs):
+    layers = [nn.Conv2d(1, 8, 3), *(kind() for kind in kinds), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 3)]
+    net, x = nn.Sequential(*layers), torch.rand(inputs, 1, 14, 14)
+    model = bnnadv.wrap(net)
+    torch.testing.assert_close(bnnadv.predict(model, x, 1).logits[0], net(x))
+    torch.testing.assert_close(model(x.requires_grad_(), 1)[0], net(x))
+
+
+def _cnn(*middle):
+    layers = [nn.Conv2d(1, 4, 3), nn.MaxPool2d(2), nn.ReLU(), *middle, nn.Conv2d(4, 6, 2, groups=2), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(24, 9), nn.Tanh(), nn.Linear(9, 4, bias=False), nn.LogSoftmax(1))
+
+
+@pytest.mark.parametrize(
+    ("make", "merged"),
+    [
+        (lambda _: _cnn(), True),
+        (lambda _: networks.mlp(0), True),
+        (lambda index: _cnn() if index else networks.mlp(0), False),
+        (lambda _: _cnn(nn.Softmax(1)), False),
+        (lambda _: _cnn(nn.GroupNorm(2, 4)), False),
+        (lambda index: _cnn(nn.PReLU(init=index / 4)), False),
+        (lambda index: _cnn(nn.Hardtanh(0, 50 + index)), False),
+    ],
+)
+def test_members_are_merged_only_if_that_changes_nothing(make, merged, x):
+    nets, point = [make(index) for index in range(3)], x.clone().requires_grad_()
+    model = bnnadv.ensemble(nets)
+    assert (len(model.stem(x)) == 1) == merged
+    order = [index for index, _ in Draws(Stream(4), range(3)).members(3)]
+    pair = copy.deepcopy(model)(point, seed=4), torch.stack([nets[index](point) for index in order])
+    torch.testing.assert_close(*pair)
+    torch.testing.assert_close(*(torch.autograd.grad(logits.sin().sum(), point) for logits in pair))
 
 
 def test_bwobl_names_the_layers_it_knows():

@@ -16,8 +16,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = [
     "cli", "report", "plots", "studies", "auditing", "zoo", "training", "attacks", "detection", "models", "adapters",
-    "voting", "prediction", "posterior", "uncertainty", "data", "schedule", "convolutions", "products", "draws",
-    "files", "checks", "settings", "recipes", "cards",
+    "voting", "prediction", "posterior", "uncertainty", "data", "schedule", "convolutions", "patches",
+    "products", "draws", "files", "checks", "settings", "recipes", "cards",
 ]  # fmt: skip
 
 

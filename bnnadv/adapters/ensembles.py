@@ -1,14 +1,15 @@
 """`ensemble`: several modules or posteriors as one."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bnnadv.adapters.modules import wrap
+from bnnadv.adapters.merging import merge
+from bnnadv.adapters.modules import Wrapped, probe_like, wrap
 from bnnadv.adapters.snapshot import Output
 from bnnadv.draws import Draws, Stream, derive
 from bnnadv.posterior import Features, Posterior
@@ -42,17 +43,24 @@ def _agreed(what: str, values: set[Any]) -> Any:
 
 
 class Ensemble(Posterior):
-    """The stem is every member's stem; a draw runs one member's head."""
+    """The stem is every member's stem; a draw runs one member's head. Members that `merge` need no head."""
 
     def __init__(self, members: list[Posterior]) -> None:
         shape = _agreed("input shape", {m.input_shape for m in members if m.input_shape})
         super().__init__(_agreed("bounds", {m.bounds for m in members}), shape)
         self.members, self.registered = members, nn.ModuleList(members)
+        self._merged: dict[torch.Size, Callable[[Tensor], Tensor] | None] = {}  # by the input's shape
         self.to(members[0].anchor)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy merges its members anew."""
+        return {**super().__getstate__(), "_merged": {}, "_profiles": {}}
 
     def survey(self, x: Tensor) -> Profile:
         profiles = [member.profile(x) for member in self.members]
         self._edges = [0, *accumulate(len(member.stem(x)) for member in self.members)]
+        plain = [m.program(x) for m in self.members if isinstance(m, Wrapped) and not m.profile(x).random]
+        self._merged[x.shape[1:]] = merge(plain, probe_like(x, self.bounds)) if len(plain) == len(profiles) else None
         sizes = {profile.size if profile.random else 1 for profile in profiles}
         size = sizes.pop() if len(sizes) == 1 else None
         return Profile(
@@ -66,10 +74,15 @@ class Ensemble(Posterior):
         )
 
     def stem(self, x: Tensor) -> Features:
+        self.profile(x)
+        if merged := self._merged[x.shape[1:]]:
+            return (merged(x).transpose(0, 1),)
         return tuple(feature for member in self.members for feature in member.stem(x))
 
     def head(self, features: Features, draws: Draws) -> Tensor:
         visits = draws.members(len(self.members))
+        if len(features) < len(self.members):
+            return features[0].transpose(0, 1)[[index for index, _ in visits]]
         logits: dict[tuple[int, int], Tensor] = {}
         for index in {index for index, _ in visits}:
             laps = [lap for member, lap in visits if member == index]

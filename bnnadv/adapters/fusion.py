@@ -1,5 +1,6 @@
 """Rewrites of an annotated graph's convolutions, which merge each with the layers around it."""
 
+import math
 import operator
 from typing import Any
 
@@ -8,23 +9,11 @@ from torch import fx, nn
 from torch.nn import functional as F
 
 from bnnadv.adapters.layers import GaussianWeights
-from bnnadv.adapters.tracing import ancestors, called_module, module_uses
+from bnnadv.adapters.tracing import ancestors, called_kind, called_module, hooked, module_uses
 from bnnadv.convolutions import Convolution, Halving
 
-_ACTIVATIONS = {nn.ReLU: "relu", F.relu: "relu", torch.relu: "relu", "relu": "relu", nn.SiLU: "swish", F.silu: "swish"}
+ACTIVATIONS = {nn.ReLU: "relu", F.relu: "relu", torch.relu: "relu", "relu": "relu", nn.SiLU: "swish", F.silu: "swish"}
 _HALVING = {"kernel_size": 2, "stride": 2, "padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
-
-
-def _hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def _kind(traced: fx.GraphModule, node: fx.Node) -> Any:
-    """The class, function or method that ``node`` calls; None if a hook may change what it does."""
-    module = called_module(traced, node)
-    if module is None:
-        return node.target if node.op.startswith("call") else None
-    return None if _hooked(module) else type(module)
 
 
 def _convolution(traced: fx.GraphModule, node: fx.Node) -> Any:
@@ -40,7 +29,7 @@ def _bypass(traced: fx.GraphModule, node: fx.Node, source: fx.Node) -> None:
 
 def drop_identities(traced: fx.GraphModule) -> None:
     for node in list(traced.graph.nodes):
-        if _kind(traced, node) is nn.Identity and node.args and isinstance(node.args[0], fx.Node):
+        if called_kind(traced, node) is nn.Identity and node.args and isinstance(node.args[0], fx.Node):
             _bypass(traced, node, node.args[0])
 
 
@@ -96,7 +85,7 @@ def channels_last(traced: fx.GraphModule) -> None:
 
 def _take_residual(traced: fx.GraphModule, node: fx.Node, conv: Convolution) -> None:
     """Let the convolution add its output to a tensor of the same shape, if that is the very next step."""
-    if len(readers := _readers(node)) != 1 or _kind(traced, total := readers[0]) is not operator.add:
+    if len(readers := _readers(node)) != 1 or called_kind(traced, total := readers[0]) is not operator.add:
         return
     others = [other for other in total.all_input_nodes if other is not node]
     if node.next is not total or [other.meta["shape"] for other in others] != [node.meta["shape"]]:
@@ -109,12 +98,27 @@ def _take_residual(traced: fx.GraphModule, node: fx.Node, conv: Convolution) -> 
     _bypass(traced, total, node)
 
 
+def _take_followers(traced: fx.GraphModule, node: fx.Node, conv: Convolution) -> None:
+    """Let the convolution apply the activation and the pooling after it. A ReLU and a max-pool commute."""
+    while len(readers := _readers(node)) == 1 and conv.activation != "swish":
+        kind, alone = called_kind(traced, follower := readers[0]), len(node.args) == 1 and not conv.pooled
+        activation = ACTIVATIONS.get(kind) if conv.activation == "none" else None
+        if activation == "relu" or (activation and alone):  # oneDNN offers no other after a sum
+            conv.activation = activation
+        elif kind is Halving and alone and len(node.users) == 1:
+            conv.pooled = True
+            node.meta.update(shape=follower.meta["shape"], scratch=math.prod(node.meta["shape"][1:]))
+        else:
+            return
+        _bypass(traced, follower, node)
+
+
 def fuse_convolutions(traced: fx.GraphModule) -> None:
-    """Give each plain convolution the sum with a residual and the activation that follow it."""
+    """Give each plain convolution the sum with a residual, the activation and the pooling that follow it."""
     uses = module_uses(traced)
     for node in list(traced.graph.nodes):
         layer, conv = (called_module(traced, node), _convolution(traced, node)) if node.users else (None, None)
-        if type(conv) is not nn.Conv2d or _hooked(conv) or uses[layer] != 1 or node.kwargs:
+        if type(conv) is not nn.Conv2d or hooked(conv) or uses[layer] != 1 or node.kwargs:
             continue
         if conv.padding_mode != "zeros" or isinstance(conv.padding, str) or len(node.meta["shape"]) != 4:
             continue
@@ -123,10 +127,7 @@ def fuse_convolutions(traced: fx.GraphModule) -> None:
         conv.sampled = layer is not conv
         if not conv.sampled:
             _take_residual(traced, node, conv)
-        activation = _ACTIVATIONS.get(_kind(traced, readers[0])) if len(readers := _readers(node)) == 1 else None
-        if activation == "relu" or (activation and len(node.args) == 1):  # oneDNN offers no other after a sum
-            conv.activation = activation
-            _bypass(traced, readers[0], node)
+        _take_followers(traced, node, conv)
 
 
 def fast_pools(traced: fx.GraphModule) -> None:

@@ -213,28 +213,26 @@ class GaussianWeights(RandomLayer):
         return _laid_out_like(out.flatten(0, 1), self.weight_std)
 
 
-class DenseMoments(nn.Module):
-    """The mean and deviation of a dense Gaussian layer's outputs, stacked as ``(inputs, 2, outputs)``."""
+class Deviation(nn.Module):
+    """The deviation of a dense Gaussian layer's outputs."""
 
     def __init__(self, dense: GaussianWeights) -> None:
         super().__init__()
-        self.layer, self.variance = dense.layer, dense.weight_std.square()
-        self.bias_variance = None if dense.bias_std is None else dense.bias_std.square()
+        self.variance = dense.weight_std.square()
+        bias = self.variance.new_zeros(len(self.variance)) if dense.bias_std is None else dense.bias_std.square()
+        self.bias_variance = bias + 1e-30  # keeps the root's gradient finite
 
     def forward(self, h: Tensor) -> Tensor:
-        variance = products.linear(h.square(), self.variance, self.bias_variance)
-        return torch.stack([self.layer(h), variance.clamp_min(1e-30).sqrt()], 1)
+        return products.linear(h * h, self.variance, self.bias_variance).sqrt()
 
 
 class FromMoments(RandomLayer):
     """Samples a dense layer's outputs in place of its weights. Exact if it is applied once for each input."""
 
-    def noise_floats(self, h: Tensor) -> int:
-        return h.shape[-1]
-
-    def forward(self, h: Tensor) -> Tensor:
-        mean, std = h.unbind(1)
-        if (draws := _current(h).draws) is None:
+    def forward(self, mean: Tensor, std: Tensor) -> Tensor:
+        if (draws := _current(mean).draws) is None:
             return mean.clone()
-        noise = draws.once(self.site, lambda: draws.normal(self.site, (h.shape[-1],), h))
+        noise = draws.once(self.site, lambda: draws.normal(self.site, (mean.shape[1],), mean))
+        if len(draws) == 1:  # an axis of draws would be summed over in the gradient
+            return torch.addcmul(mean, std, noise)
         return torch.addcmul(mean, std, noise[:, None]).flatten(0, 1)

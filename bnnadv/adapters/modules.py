@@ -94,9 +94,12 @@ class Wrapped(Posterior):
         layers = any(isinstance(m, kinds) and getattr(m, "p", 1) > 0 for m in self.network.modules())
         return layers or not torch.equal(*program.run(probe))
 
-    def stem(self, x: Tensor) -> Features:
+    def program(self, x: Tensor) -> Program:
         self.profile(x)
-        return self._programs[x.shape[1:]].parts.stem(x)
+        return self._programs[x.shape[1:]]
+
+    def stem(self, x: Tensor) -> Features:
+        return self.program(x).parts.stem(x)
 
     def head(self, features: Features, draws: Draws) -> Tensor:
         return self._programs[_shapes(features)].logits(features, draws)

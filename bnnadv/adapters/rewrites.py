@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import fx, nn
 from torch.nn import functional as F
 
 from bnnadv import products
 from bnnadv.adapters import fusion
-from bnnadv.adapters.layers import DenseMoments, Dropout, DropoutLinear, FromMoments, GaussianWeights, RandomLayer
-from bnnadv.adapters.tracing import called_module, module_uses
+from bnnadv.adapters.layers import Deviation, Dropout, DropoutLinear, FromMoments, GaussianWeights, RandomLayer
+from bnnadv.adapters.tracing import called_kind, called_module, hooked, module_uses
 
 NARROW = 32  # dropout masks are folded into a linear layer of up to this many outputs
 # For each kind of dropout, the rank of the tensors whose channels it drops; None if it drops single units.
@@ -19,13 +18,13 @@ DROPOUTS: dict[Any, int | None] = {
 }  # fmt: skip
 
 
-def _become(traced: fx.GraphModule, node: fx.Node, module: nn.Module, source: Any) -> None:
-    """Turn ``node`` into a call of ``module`` on ``source``."""
+def _become(traced: fx.GraphModule, node: fx.Node, module: nn.Module, *sources: Any) -> None:
+    """Turn ``node`` into a call of ``module`` on ``sources``."""
     name = f"{node.name}_{type(module).__name__}"
     traced.add_submodule(name, module)
     if isinstance(module, RandomLayer):
         module.site = node.name
-    node.op, node.target, node.args, node.kwargs = "call_module", name, (source,), {}
+    node.op, node.target, node.args, node.kwargs = "call_module", name, sources, {}
 
 
 def number_dropout(traced: fx.GraphModule) -> None:
@@ -59,7 +58,7 @@ def fold_dropout(traced: fx.GraphModule) -> None:
             continue
         source = node.all_input_nodes[0]
         dropout = called_module(traced, source)
-        if isinstance(dropout, Dropout) and len(source.users) == 1 and not linear._forward_hooks:
+        if isinstance(dropout, Dropout) and len(source.users) == 1 and not hooked(linear):
             _become(traced, node, DropoutLinear(dropout, linear), source.args[0])
             traced.graph.erase_node(source)
 
@@ -74,11 +73,19 @@ def share_moments(traced: fx.GraphModule) -> None:
         source = node.all_input_nodes[0]
         if source not in random and node.meta["batched"] and len(node.meta["shape"]) == 2:
             with traced.graph.inserting_before(node):
-                moments = traced.graph.call_function(torch.clone, (source,))
-            inputs, outputs = node.meta["shape"]
-            moments.meta.update(node.meta, shape=(inputs, 2, outputs))
-            _become(traced, moments, DenseMoments(dense), source)
-            _become(traced, node, FromMoments(), moments)
+                mean, std = traced.graph.node_copy(node), traced.graph.node_copy(node)
+            _become(traced, mean, dense.layer, source)
+            _become(traced, std, Deviation(dense), source)
+            _become(traced, node, FromMoments(), mean, std)
+
+
+def fast_rectifiers(traced: fx.GraphModule) -> None:
+    """A random layer's output is new, so a ReLU that alone reads it may work in place or not, whichever is faster."""
+    for node in traced.graph.nodes:
+        if fusion.ACTIVATIONS.get(called_kind(traced, node)) == "relu":
+            (source,) = node.all_input_nodes
+            if isinstance(called_module(traced, source), RandomLayer) and len(source.users) == 1:
+                node.op, node.target, node.args, node.kwargs = "call_function", products.rectify, (source,), {}
 
 
 def fast_products(traced: fx.GraphModule) -> None:
@@ -88,7 +95,8 @@ def fast_products(traced: fx.GraphModule) -> None:
 
 
 def optimise(traced: fx.GraphModule) -> None:
-    convolutional = fusion.fold_batch_norm, fusion.channels_last, fusion.fuse_convolutions, fusion.fast_pools
-    for rewrite in (fusion.drop_identities, *convolutional, fold_dropout, share_moments, fast_products):
+    convolutional = fusion.fold_batch_norm, fusion.channels_last, fusion.fast_pools, fusion.fuse_convolutions
+    dense = fold_dropout, share_moments, fast_rectifiers, fast_products
+    for rewrite in (fusion.drop_identities, *convolutional, *dense):
         rewrite(traced)
     traced.recompile()

@@ -76,7 +76,7 @@ def split(traced: fx.GraphModule, with_centre: bool) -> Split:
             unformed += sum(part.unformed_floats(like) for part in own if part is module)
 
     def floats(group: set[fx.Node]) -> int:
-        return sum(math.prod(node.meta["shape"][1:]) for node in group if node.meta["batched"])
+        return sum(math.prod(n.meta["shape"][1:]) + n.meta.get("scratch", 0) for n in group if n.meta["batched"])
 
     return Split(
         stem=_subgraph(traced, [x], features, tiled=False),

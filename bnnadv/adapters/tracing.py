@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from bnnadv.adapters.layers import DenseMoments, RandomLayer
+from bnnadv.adapters.layers import RandomLayer
 from bnnadv.adapters.snapshot import Logits, Normalise
 
 
@@ -30,7 +30,7 @@ class _Tracer(fx.Tracer):
 
     def is_leaf_module(self, m: nn.Module, name: str) -> bool:
         return (
-            isinstance(m, RandomLayer | DenseMoments | Normalise | Logits | nn.Conv2d)
+            isinstance(m, RandomLayer | Normalise | Logits | nn.Conv2d)
             or (self.opaque_leaves and not any(m.children()))
             or super().is_leaf_module(m, name)
         )
@@ -48,6 +48,18 @@ def trace(network: nn.Module, opaque_leaves: bool) -> fx.GraphModule:
 
 def called_module(traced: fx.GraphModule, node: fx.Node) -> nn.Module | None:
     return traced.get_submodule(str(node.target)) if node.op == "call_module" else None
+
+
+def hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def called_kind(traced: fx.GraphModule, node: fx.Node) -> Any:
+    """The class, function or method that ``node`` calls; None if a hook may change what it does."""
+    module = called_module(traced, node)
+    if module is None:
+        return node.target if node.op.startswith("call") else None
+    return None if hooked(module) else type(module)
 
 
 def module_uses(traced: fx.GraphModule) -> Counter[nn.Module | None]:
