@@ -181,6 +181,22 @@ def test_streamed_and_replayed_gradients_are_those_of_the_logits(name, monkeypat
         assert (cosine(direct(), expected) > 0.999).all()
 
 
+@pytest.mark.parametrize("name", ["bbb", "dropout", "pbp", "vmg", "ensemble"])
+def test_hand_written_gradients_and_their_derivatives_are_autograds(name, digits):
+    model, x, _ = made(name)
+    point = (digits[0][:20] * 0.9 + torch.rand(20, 1, 28, 28) / 10 if name in ZOO else x.clone()).requires_grad_()
+
+    def loss(at):
+        return model(at, 2, seed=0).log_softmax(-1)[..., 0].sum()
+
+    plain = torch.func.grad(loss)  # under which every shortcut stands aside
+    close(torch.autograd.grad(loss(point), point)[0], plain(point))
+    (slope,) = torch.autograd.grad(loss(point), point, create_graph=True)
+    close(
+        torch.autograd.grad(slope.square().sum(), point)[0], torch.func.grad(lambda at: plain(at).square().sum())(point)
+    )
+
+
 def test_noise_is_freed_without_the_garbage_collector(name):
     model, x, _ = made(name)
     stream = Stream(0)

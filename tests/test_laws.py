@@ -11,7 +11,7 @@ from torch import nn
 
 import bnnadv
 from bnnadv import products
-from bnnadv.models import pbp
+from bnnadv.models import pbp, vmg
 from bnnadv.models.catalogue import build
 from bnnadv.models.network import Architecture
 
@@ -69,6 +69,14 @@ def architecture(family, **more):
 def test_bbb():
     network, x = build(architecture("bbb")), torch.rand(1, 6)
     same_law(network.posterior()(x, DRAWS)[:, 0], looped(network, x))
+
+
+@pytest.mark.parametrize(("likeness", "precision"), [(0, torch.float32), (300, torch.float64)])
+def test_vmg_conditions_in_float32_only_where_that_is_accurate(likeness, precision):
+    layer = vmg.Layer(80, 5, 20).requires_grad_(False)
+    pairs = layer.pseudo_in.normal_().add_(likeness * torch.randn(81))[None], layer.pseudo_out[None]
+    assert layer.precision() == precision
+    torch.testing.assert_close(layer.condition(*pairs, precision), layer.condition(*pairs), rtol=1e-4, atol=1e-5)
 
 
 def test_vmg_against_explicit_weight_matrices():

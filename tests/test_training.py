@@ -64,20 +64,25 @@ def test_adversarial_training_drops_brittle_features(name, trades):
     assert left[1] > max(0.75, left[0] + 0.1)
 
 
-def test_bbb_sums_the_kl_over_all_weights(monkeypatch):
-    monkeypatch.setattr(bbb, "PRIOR", ((0.5, 0.7), (0.5, 0.7)))
-    mean, rho, noise = torch.randn(3, 200_000)
+def test_bbb_gradients_are_those_of_the_loss_and_the_kl():
+    mean = torch.tensor([0.0, 0.002, -0.008, 0.01, 0.5], requires_grad=True)
+    rho, noise = torch.tensor([-9.0, -7, -6, -20, 1], requires_grad=True), torch.randn(5)
     q = distributions.Normal(mean, torch.nn.functional.softplus(rho))
-    exact = distributions.kl_divergence(q, distributions.Normal(0, 0.7)).sum()
-    assert float(bbb._Draw.apply(mean, rho, noise)[1]) == pytest.approx(float(exact), rel=0.01)
+    shares, stds = torch.tensor(bbb.PRIOR).T
+    prior = distributions.MixtureSameFamily(distributions.Categorical(shares), distributions.Normal(0, stds))
+    exact = mean + q.scale * noise
+    pairs = bbb._Draw.apply(mean, rho, noise), (exact, -(q.entropy() + prior.log_prob(exact)).sum())
+    gradients = (torch.autograd.grad(weights.sin().sum() + 0.3 * kl, (mean, rho)) for weights, kl in pairs)
+    torch.testing.assert_close(*gradients, rtol=2e-3, atol=1e-4)
+    rho = torch.linspace(-40, 8, 2000)
+    std = bbb._Draw.apply(torch.zeros(2000), rho, torch.ones(2000))[0]
+    torch.testing.assert_close(std, torch.nn.functional.softplus(rho), rtol=5e-4, atol=0)
 
 
-def test_bbb_gradients_in_both_components_of_the_prior():
-    mean = torch.tensor([0.0, 0.002, -0.008, 0.01, 0.5]).double().requires_grad_()
-    rho = torch.tensor([-9.0, -7, -6, -20, 1]).double().requires_grad_()
-    assert torch.autograd.gradcheck(bbb._Draw.apply, (mean, rho, torch.randn(5).double()), atol=1e-3)
-    rho = torch.linspace(-40, 15, 200)
-    torch.testing.assert_close(bbb._softplus(rho), torch.nn.functional.softplus(rho), rtol=1e-6, atol=0)
+def test_bbb_steps_meet_independent_standard_noise():
+    part = bbb._Gaussian(torch.zeros(30))
+    noise = torch.stack([part().detach() for _ in range(3000)]) / torch.nn.functional.softplus(part.rho.detach())
+    torch.testing.assert_close(torch.cat([noise[1:], noise[:-1]], 1).T.cov(), torch.eye(60), rtol=0, atol=0.12)
 
 
 def test_vmg_kl_is_the_sum_of_its_weights():
@@ -95,7 +100,7 @@ def test_pbp_evidence_matches_quadrature():
 def test_pbp_update_is_adf():
     weights = pbp.Moments(torch.randn(3, 5).double().requires_grad_(), (torch.rand(3, 5).double() / 4).requires_grad_())
     h, u, a, b = (torch.rand(2, size).double() for size in (4, 4, 3, 3))
-    out = pbp.linear_moments(h, u, weights)
+    out = pbp.Dense.of(weights).moments(h, u)
     each = [torch.autograd.grad(z, weights, retain_graph=True) for z in (a * out.mean + b * out.variance).sum(1)]
     mean, variance = (w.detach().clone() for w in weights)
     expected = mean + variance * sum(m for m, _ in each), variance - variance**2 * sum(m**2 - 2 * v for m, v in each)

@@ -14,50 +14,54 @@ from bnnadv.posterior import Posterior
 from bnnadv.products import linear
 
 PRIOR = ((0.5, math.exp(-1)), (0.5, math.exp(-6)))  # each component's weight and deviation
-
-
-def _softplus(rho: Tensor) -> Tensor:
-    """``F.softplus``, which on a CPU is five times slower. The last term makes good the rounding of ``1 + e``."""
-    small = rho.exp()
-    whole = small + 1
-    return whole.log().addcdiv_(small.sub_(whole - 1), whole)
+OFFSETS = 1 << 16  # at which a step may start to read the epoch's noise
 
 
 class _Draw(torch.autograd.Function):
-    """Weights ``w = mean + softplus(rho) noise``, and ``sum(-H[q] - log prior(w))``: an unbiased estimate of
-    KL(q || prior). Passes over the weights are half of BBB's training, and closed-form gradients need the fewest."""
+    """Weights ``w = mean + softplus(rho) noise``, and a zero that has the gradient of ``sum(-H[q] - log prior(w))``,
+    an unbiased estimate of KL(q || prior). Passes over the weights are half of BBB's training, and closed-form
+    gradients need the fewest."""
 
     @staticmethod
     def forward(ctx: Any, mean: Tensor, rho: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        (wide, wide_rate), (narrow, narrow_rate) = ((math.log(share / s), 0.5 / s**2) for share, s in PRIOR)
-        std = _softplus(rho)
+        # Softplus to four digits, five times faster than a CPU's own. Its bounds take over where ``shut`` rounds.
+        gate = rho.sigmoid()
+        shut = 1 - gate
+        std = shut.log().neg_().clamp_(gate, torch.div(gate, shut, out=shut))
         weights = torch.addcmul(mean, std, noise)
-        squares = weights.square()
-        divergence = wide_rate * squares.sum() - weights.numel() * (wide + 0.5)
-        # The prior is the wide component over that component's share of it.
-        share = squares.mul_(narrow_rate - wide_rate).add_(wide - narrow).clamp_max_(20).sigmoid_()
-        divergence += (share / std).log_().sum()
-        pull = share.sub_(1).mul_(2 * (wide_rate - narrow_rate)).add_(2 * wide_rate).mul_(weights)
-        ctx.save_for_backward(rho, noise, std, pull)
-        return weights, divergence
+        ctx.save_for_backward(weights, noise, gate, std)
+        return weights, mean.new_zeros(())
 
     @staticmethod
     def backward(ctx: Any, of_weights: Tensor, of_divergence: Tensor) -> tuple[Tensor, Tensor, None]:
-        rho, noise, std, pull = ctx.saved_tensors
-        of_mean = torch.addcmul(of_weights, pull, of_divergence)
-        return of_mean, (of_mean * noise).addcdiv_(-of_divergence, std).mul_(rho.sigmoid()), None
+        weights, noise, gate, std = ctx.saved_tensors
+        (wide, wide_precision), (narrow, narrow_precision) = ((math.log(share / s), s**-2) for share, s in PRIOR)
+        gap = narrow_precision - wide_precision
+        # The prior pulls each weight with its components' precisions, in the shares that they have of it there.
+        odds = torch.addcmul(weights.new_tensor(narrow - wide), weights, weights, value=-gap / 2).clamp_min_(-40)
+        precision = odds.sigmoid_().mul_(gap * of_divergence).add_(wide_precision * of_divergence)
+        of_mean = torch.addcmul(of_weights, precision, weights, out=precision)
+        return of_mean, (of_mean * noise).addcdiv_(-of_divergence, std).mul_(gate), None
 
 
 class _Gaussian(nn.Module):
-    """A tensor of independent Gaussians, with deviation ``softplus(rho)``."""
+    """A tensor of independent Gaussians, with deviation ``softplus(rho)``.
+
+    Sampling costs half as much as a step's products, so an epoch's steps read one pool of noise at random offsets.
+    """
 
     def __init__(self, mean: Tensor) -> None:
         super().__init__()
         self.mean, self.rho = nn.Parameter(mean), nn.Parameter(torch.zeros_like(mean))
-        self.divergence = mean.new_zeros(())  # as of the latest draw
+        self.penalty = mean.new_zeros(())  # as of the latest draw
+        self.pool: Tensor | None = None
 
     def forward(self) -> Tensor:
-        weights, self.divergence = _Draw.apply(self.mean, self.rho, torch.randn_like(self.mean))
+        size = self.mean.numel()
+        if self.pool is None:
+            self.pool = self.mean.new_empty(size + OFFSETS).normal_()
+        noise = self.pool.narrow(0, int(torch.randint(OFFSETS, (), device="cpu")), size).view_as(self.mean)
+        weights, self.penalty = _Draw.apply(self.mean, self.rho, noise)
         return weights
 
 
@@ -76,8 +80,16 @@ class BBB(Network):
             h = linear(h.relu() if depth else h, weight(), bias())
         return h
 
-    def divergence(self) -> Tensor:
-        return torch.stack([part.divergence for part in self.modules() if isinstance(part, _Gaussian)]).sum()
+    @property
+    def _parts(self) -> list[_Gaussian]:
+        return [part for part in self.modules() if isinstance(part, _Gaussian)]
+
+    def penalty(self) -> Tensor:
+        return torch.stack([part.penalty for part in self._parts]).sum()
+
+    def end_epoch(self) -> None:
+        for part in self._parts:
+            part.pool = None
 
     def sampled(self) -> Posterior:
         layers: list[nn.Module] = []

@@ -49,6 +49,7 @@ class LeNet(Network):
         self.layers.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
+        """The layers stay torch's own, which `wrap` knows how to rewrite; training takes the faster product here."""
         h = self.normalise(x)
         for layer in self.layers:
             h = linear(h, layer.weight, layer.bias) if isinstance(layer, nn.Linear) else layer(h)

@@ -48,9 +48,12 @@ class Network(nn.Module, ABC):
     def normalise(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
 
-    def divergence(self) -> Tensor:
-        """The KL divergence from the prior, summed over all weights, as of the latest call."""
+    def penalty(self) -> Tensor:
+        """A number with the gradient of the KL divergence from the prior, over all weights, as of the latest call."""
         return self.mean.new_zeros(())
+
+    def end_epoch(self) -> None:
+        """Forget any noise that was kept, so that the next epoch depends on its own seed alone."""
 
     @abstractmethod
     def sampled(self) -> Posterior:

@@ -2,16 +2,15 @@
 
 import copy
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from bnnadv.draws import Draws
 from bnnadv.models.network import Architecture, Network
 from bnnadv.posterior import Centre, Features, Posterior
-from bnnadv.products import linear
+from bnnadv.products import linear, transformed
 from bnnadv.schedule import Profile
 
 FIRST_SPREAD = 0.2  # of the first layer's initial means; larger ones leave random directions that FGSM exploits
@@ -22,17 +21,39 @@ class Moments(NamedTuple):
     variance: Tensor
 
 
-def relu_moments(z: Moments) -> Moments:
-    """The moments of ``relu(z)`` for Gaussian ``z``, in a form that stays finite far into both tails."""
-    variance = z.variance.clamp_min(1e-12)
+def _rectified(mean: Tensor, variance: Tensor) -> tuple[Tensor, ...]:
+    """The moments of ``relu(z)`` for Gaussian ``z``, the chance that ``z`` is positive, and its density at zero."""
+    variance = variance + 1e-12
     std = variance.sqrt()
-    ratio = z.mean / std
     # Beyond 12 deviations the tail is below 1e-32; going further only makes slow denormal numbers.
-    near = ratio.clamp(-12, 12)
-    above, below = torch.erfc(near / -math.sqrt(2)) / 2, torch.erfc(near / math.sqrt(2)) / 2
-    density = torch.exp(near.square() / -2) / math.sqrt(2 * math.pi)
-    spread = above + near.square() * above * below + near * density * (below - above) - density.square()
-    return Moments((std * (ratio * above + density)).clamp_min(0), (variance * spread).clamp_min(0))
+    ratio = (mean / std).clamp_(-12, 12)
+    above = (ratio * -math.sqrt(0.5)).erfc().mul_(0.5)
+    peak = ratio.new_tensor(-math.log2(2 * math.pi) / 2)
+    bell = torch.addcmul(peak, ratio, ratio, value=-0.5 / math.log(2)).exp2_()  # a CPU's exp is four times slower
+    lifted = torch.addcmul(bell, ratio, above)
+    spread = torch.addcmul(above, lifted, lifted - ratio, value=-1)
+    return (std * bell).addcmul_(mean, above).relu_(), (spread * variance).relu_(), above, bell / std
+
+
+class _Rectifier(torch.autograd.Function):
+    """`_rectified`, with its gradient in closed form: a fifth of autograd's passes."""
+
+    @staticmethod
+    def forward(ctx: Any, *z: Tensor) -> tuple[Tensor, Tensor]:
+        mean, variance, above, density = _rectified(*z)
+        ctx.save_for_backward(*z, mean, variance, above, density)
+        return mean, variance
+
+    @staticmethod
+    def backward(ctx: Any, of_mean: Tensor, of_variance: Tensor) -> tuple[Tensor, Tensor]:
+        second_order, saved = torch.is_grad_enabled(), ctx.saved_tensors
+        mean, _, above, density = _rectified(*saved[:2]) if second_order else saved[2:]
+        shift = (of_variance * mean).mul_(2)
+        return shift.lerp(of_mean, above), (of_variance * above).addcmul_(density, of_mean - shift, value=0.5)
+
+
+def relu_moments(z: Moments) -> Moments:
+    return Moments(*(_rectified(*z)[:2] if transformed() else _Rectifier.apply(*z)))
 
 
 class Layer(nn.Module):
@@ -47,24 +68,37 @@ class Layer(nn.Module):
         self.register_buffer("std", torch.full((outputs, inputs + 1), math.sqrt(1.2)))
 
 
-def linear_moments(h: Tensor, u: Tensor | None, weights: Moments) -> Moments:
-    """The moments of ``W [h, 1] / sqrt(n)``, for inputs with means ``h`` and variances ``u``."""
-    size = weights.mean.shape[1]
-    h = F.pad(h, (0, 1), value=1.0)
-    if u is None:
-        variance = linear(h.square(), weights.variance)
-    else:
-        u = F.pad(u, (0, 1))
-        variance = linear(h.square() + u, weights.variance) + linear(u, weights.mean.square())
-    return Moments(linear(h, weights.mean) / math.sqrt(size), variance / size)
+class Dense(NamedTuple):
+    """A layer's ``W [h, 1] / sqrt(n)``, with the scale in the weights."""
+
+    weight: Moments
+    bias: Moments
+    square: Tensor  # each weight's mean square
+
+    @classmethod
+    def of(cls, weights: Moments) -> "Dense":
+        size = weights.mean.shape[1]
+        weight, bias = (
+            Moments(weights.mean[:, part] / math.sqrt(size), weights.variance[:, part] / size)
+            for part in (slice(-1), -1)
+        )
+        return cls(weight, bias, torch.addcmul(weight.variance, weight.mean, weight.mean))
+
+    def moments(self, h: Tensor, u: Tensor | None) -> Moments:
+        """For inputs with means ``h`` and variances ``u``."""
+        mean, variance = (
+            linear(h, self.weight.mean, self.bias.mean),
+            linear(h * h, self.weight.variance, self.bias.variance),
+        )
+        return Moments(mean, variance if u is None else linear(u, self.square, variance))
 
 
-def propagate(h: Tensor, weights: list[Moments]) -> list[tuple[Tensor, Tensor | None, Moments]]:
+def propagate(h: Tensor, layers: list[Dense]) -> list[tuple[Tensor, Tensor | None, Moments]]:
     """For each layer, its input's means and variances, and the moments of its output before the ReLU."""
-    trace: list[tuple[Tensor, Tensor | None, Moments]] = [(h, None, linear_moments(h, None, weights[0]))]
-    for layer in weights[1:]:
+    trace: list[tuple[Tensor, Tensor | None, Moments]] = [(h, None, layers[0].moments(h, None))]
+    for layer in layers[1:]:
         h, u = relu_moments(trace[-1][2])
-        trace.append((h, u, linear_moments(h, u, layer)))
+        trace.append((h, u, layer.moments(h, u)))
     return trace
 
 
@@ -92,13 +126,13 @@ class _GaussianLogits(Posterior):
 
     def survey(self, x: Tensor) -> Profile:
         architecture = self.network.architecture
-        self._weights = self.network.weights()
+        self._layers = [Dense.of(weights) for weights in self.network.weights()]
         classes = architecture.classes
         return Profile(classes, stem=2 * x[0].numel() + 12 * sum(architecture.hidden), head=classes, noise=classes)
 
     def stem(self, x: Tensor) -> Features:
-        last, _, logits = propagate(self.network.normalise(x).flatten(1), self._weights)[-1]
-        return logits.mean, logits.variance.clamp_min(1e-12).sqrt(), last
+        last, _, logits = propagate(self.network.normalise(x).flatten(1), self._layers)[-1]
+        return logits.mean, (logits.variance + 1e-12).sqrt(), last
 
     def head(self, features: Features, draws: Draws) -> Tensor:
         mean, std, _ = features

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from bnnadv.draws import Draws
 from bnnadv.models.network import Architecture, Network
 from bnnadv.posterior import Centre, Features, Posterior
-from bnnadv.products import by_draw, linear
+from bnnadv.products import by_draw, linear, rectify, square_sum
 from bnnadv.schedule import Profile
 
 PSEUDO_NOISE = 0.01  # the relative noise on the pseudo-data: the cap at which the authors' learned scales settle
 DAMPING = 1e-6
+WELL_CONDITIONED = 100  # the condition number up to which float32 inverts a kernel to five digits
 
 
 class Conditioning(NamedTuple):
@@ -35,7 +36,7 @@ class Scaled(NamedTuple):
 
     def prior(self, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """``h``, and the moments before conditioning: ``X M`` and ``X^2 u``."""
-        return h, linear(h, self.weight, self.bias), h.square() @ self.variance + self.bias_variance
+        return h, linear(h, self.weight, self.bias), square_sum(h, self.variance) + self.bias_variance
 
 
 class Layer(nn.Module):
@@ -59,13 +60,22 @@ class Layer(nn.Module):
         log_det = 2 * (columns * self.row_scale.sum() + rows * self.column_scale.sum())
         return (trace + self.mean.square().sum() - rows * columns - log_det) / 2
 
-    def condition(self, pseudo_in: Tensor, pseudo_out: Tensor) -> Conditioning:
-        """Condition on draws ``(draws, *shape)`` of the pseudo-data."""
-        a, b, size = pseudo_in, pseudo_out, len(self.mean)
-        weighted = a * ((2 * self.row_scale).exp() / size)
-        eye = torch.eye(a.shape[1], dtype=torch.float64, device=a.device)
-        factor = torch.linalg.cholesky(weighted.double() @ a.double().mT + DAMPING * eye)
-        inverse = torch.linalg.solve_triangular(factor, eye, upper=False).to(a.dtype)
+    def kernel(self, a: Tensor, precision: torch.dtype) -> tuple[Tensor, Tensor]:
+        """``A U``, and ``K = A U A'`` in ``precision``, for draws ``a`` of the pseudo inputs."""
+        weighted = a * ((2 * self.row_scale).exp() / len(self.mean))
+        kernel = by_draw(weighted.to(precision), a.to(precision))
+        return weighted, kernel + DAMPING * torch.eye(a.shape[1], dtype=precision, device=a.device)
+
+    def precision(self) -> torch.dtype:
+        """The cheapest in which ``K`` can be inverted."""
+        sound = torch.linalg.cond(self.kernel(self.pseudo_in[None], torch.float64)[1]) < WELL_CONDITIONED
+        return torch.promote_types(self.mean.dtype, torch.float32) if sound else torch.float64
+
+    def condition(self, a: Tensor, b: Tensor, precision: torch.dtype = torch.float64) -> Conditioning:
+        """Condition on draws ``(draws, *shape)`` of the pseudo inputs ``a`` and outputs ``b``."""
+        (weighted, kernel), size = self.kernel(a, precision), len(self.mean)
+        eye = torch.eye(a.shape[1], dtype=precision, device=a.device)
+        inverse = torch.linalg.solve_triangular(torch.linalg.cholesky(kernel), eye, upper=False).to(a.dtype)
         projection = by_draw(inverse, weighted.mT)
         residual = by_draw(inverse, torch.add(b, linear(a, self.mean.T), alpha=-1 / math.sqrt(size)).mT)
         return Conditioning(projection[..., :-1].contiguous(), projection[:, None, :, -1].clone(), residual)
@@ -82,7 +92,7 @@ class Layer(nn.Module):
         whitened = by_draw(h, given.projection, given.offset)
         if noise is None:
             return by_draw(whitened, given.residual.mT, mean)
-        std = (variance - (whitened * whitened).sum(-1)).clamp_min(1e-12).sqrt()[..., None]
+        std = (variance - square_sum(whitened)).clamp_min(1e-12).sqrt()[..., None]
         noise = noise * self.column_scale.exp()
         if noise.shape[-2] > 1:  # in training, each input has noise of its own
             return by_draw(whitened, given.residual.mT, torch.addcmul(mean, std, noise))
@@ -102,13 +112,13 @@ class VMG(Network):
     def forward(self, x: Tensor) -> Tensor:
         h = self.normalise(x).flatten(1)
         for depth, layer in enumerate(self.layers):
-            pairs = layer.pseudo_in, layer.pseudo_out
-            given = layer.condition(*(p * (1 + PSEUDO_NOISE * torch.randn_like(p)[None]) for p in pairs))
+            a, b = (p * (1 + PSEUDO_NOISE * torch.randn_like(p)[None]) for p in (layer.pseudo_in, layer.pseudo_out))
+            given = layer.condition(a, b)
             noise = torch.randn(1, len(h), len(layer.column_scale), dtype=h.dtype, device=h.device)
             h = layer.output(layer.scaled().prior(h.relu() if depth else h), given, noise).squeeze(0)
         return h
 
-    def divergence(self) -> Tensor:
+    def penalty(self) -> Tensor:
         return torch.stack([layer.divergence() for layer in self.layers]).sum()
 
     def sampled(self) -> Posterior:
@@ -126,11 +136,12 @@ class _Conditioned(Posterior):
     def survey(self, x: Tensor) -> Profile:
         layers, architecture = self.network.layers, self.network.architecture
         self._scaled = [layer.scaled() for layer in layers]
+        self._precisions = [layer.precision() for layer in layers]
         self._noise_free = [layer.condition(layer.pseudo_in[None], layer.pseudo_out[None]) for layer in layers]
         return Profile(
             architecture.classes,
             stem=4 * x[0].numel() + layers[0].mean.shape[1],
-            head=6 * sum(architecture.hidden) + 4 * architecture.classes,
+            head=3 * sum(architecture.hidden) + 4 * architecture.classes,
             noise=sum(layer.pseudo_in.numel() + layer.pseudo_out.numel() for layer in layers),
         )
 
@@ -141,16 +152,16 @@ class _Conditioned(Posterior):
         sample: list[tuple[Conditioning, Tensor | None]] = []
         for depth, layer in enumerate(self.network.layers):
             pairs = enumerate((layer.pseudo_in, layer.pseudo_out))
-            drawn = (draws.weights((depth, side), p, PSEUDO_NOISE * p) for side, p in pairs)
+            a, b = (draws.weights((depth, side), p, PSEUDO_NOISE * p) for side, p in pairs)
             noise = draws.normal(depth, tuple(layer.column_scale.shape), layer.column_scale)
-            sample.append((layer.condition(*drawn), noise[:, None]))
+            sample.append((layer.condition(a, b, self._precisions[depth]), noise[:, None]))
         return sample
 
     def _run(self, features: Features, sample: list[tuple[Conditioning, Tensor | None]]) -> tuple[Tensor, Tensor]:
         first, *rest = self.network.layers
         last, out = features[0][None], first.output(features, *sample[0])
         for layer, scaled, drawn in zip(rest, self._scaled[1:], sample[1:], strict=True):
-            last = out.relu_()
+            last = rectify(out)
             out = layer.output(scaled.prior(last), *drawn)
         return out, last
 

@@ -36,12 +36,12 @@ class Descent:
         self.optimiser.param_groups[0]["lr"] = self.recipe.rate * share
         loss = self.loss(self.network, x, y, progress)
         self.optimiser.zero_grad()
-        (loss + self.network.divergence() * (self.recipe.kl_weight / self.examples)).backward()
+        (loss + self.network.penalty() * (self.recipe.kl_weight / self.examples)).backward()
         self.optimiser.step()
         return loss.detach()
 
     def end_epoch(self) -> None:
-        pass
+        self.network.end_epoch()
 
     def state(self) -> dict[str, Tensor]:
         moments = {

@@ -75,13 +75,9 @@ def train(
             network = _initial(recipe, x, int(y.max()) + 1, bounds)
         course = Course(x, y, recipe, seed)
         course.run(_learner(network, recipe, len(x)), Path(checkpoint) if checkpoint else None, progress)
-        for key, tensor in network.state_dict().items():
-            if key not in ("mean", "std"):
-                if not tensor.half().isfinite().all():
-                    raise ValueError(
-                        "training diverged: some weights are huge; try a smaller batch, rate or pixel_scale"
-                    )
-                tensor.copy_(tensor.half())
+        rounded = [t.copy_(t.half()) for key, t in network.state_dict().items() if key not in ("mean", "std")]
+        if not all(t.sum().isfinite() for t in rounded):
+            raise ValueError("training diverged: some weights are huge; try a smaller batch, rate or pixel_scale")
         return network.posterior()
 
 

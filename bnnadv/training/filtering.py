@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from bnnadv.models.pbp import PBP, Layer, Moments, propagate
-from bnnadv.products import linear
+from bnnadv.models.pbp import PBP, Dense, Layer, Moments, propagate
+from bnnadv.products import outer_sum
 from bnnadv.recipes import Recipe
 
 LOGIT_DRAWS = 50
@@ -34,11 +34,6 @@ def evidence(logits: Moments, y: Tensor, draws: int = LOGIT_DRAWS) -> tuple[Tens
     return log_z, (weight * slope).sum(0), (weight * (slope.square() - p * (1 - p))).sum(0) / 2
 
 
-def _summed(outputs: Tensor, inputs: Tensor) -> Tensor:
-    """The sum of each example's outer product."""
-    return linear(outputs.T, inputs.T)
-
-
 def absorb(weights: Moments, h: Tensor, u: Tensor | None, a: Tensor, b: Tensor) -> None:
     """One layer's update, in place. ``a`` and ``b`` are log Z's gradients in its outputs' means and variances.
 
@@ -48,12 +43,12 @@ def absorb(weights: Moments, h: Tensor, u: Tensor | None, a: Tensor, b: Tensor) 
     mean, variance = weights
     a, b = a / math.sqrt(mean.shape[1]), b / mean.shape[1]
     h = F.pad(h, (0, 1), value=1.0)
-    slope, curvature = _summed(a, h), _summed(a.square() - 2 * b, h.square())
+    slope, curvature = outer_sum(a, h), outer_sum(a.square() - 2 * b, h.square())
     if u is not None:
         u = F.pad(u, (0, 1))
-        through_variance = _summed(b, u)
+        through_variance = outer_sum(b, u)
         slope.addcmul_(mean, through_variance, value=2)
-        cross = _summed(a * b, h * u).addcmul_(mean, _summed(b.square(), u.square()))
+        cross = outer_sum(a * b, h * u).addcmul_(mean, outer_sum(b.square(), u.square()))
         curvature.addcmul_(mean, cross, value=4).sub_(through_variance, alpha=2)
     shrink = curvature.mul_(variance).neg_().add_(1)
     if not (shrink.amin() > 0 and (slope.sum() + shrink.sum()).isfinite()):
@@ -100,7 +95,7 @@ class Filtering:
         self.prior_mean = torch.cat([w.mean.flatten() for w in self.weights]).cpu().double()
 
     def learn(self, x: Tensor, y: Tensor, progress: float) -> Tensor:
-        trace = propagate(self.network.normalise(x).flatten(1).requires_grad_(), self.weights)
+        trace = propagate(self.network.normalise(x).flatten(1).requires_grad_(), list(map(Dense.of, self.weights)))
         outputs = [moment for *_, moments in trace for moment in moments]
         with torch.no_grad():
             log_z, *seeds = evidence(trace[-1][2], y)
