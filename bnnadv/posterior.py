@@ -85,7 +85,7 @@ class Posterior(nn.Module, ABC):
         def run(chunk: Tensor) -> Tensor:
             return sampler.logits(self.stem(chunk))
 
-        return _joined([_maybe_replayed(run, replay, x[rows]) for rows in chunks], dim=1)
+        return joined([_maybe_replayed(run, replay, x[rows]) for rows in chunks], dim=1)
 
     def admit(self, x: Any) -> Tensor:
         """``x`` checked, on this posterior's device and in its dtype."""
@@ -153,10 +153,11 @@ class Sampler:
     def logits(self, features: Features) -> Tensor:
         """Logits of all the draws. What does not fit in memory is replayed in the backward pass."""
         replay = not self.plan.keep_graph and torch.is_grad_enabled() and any(f.requires_grad for f in features)
-        return _joined([_maybe_replayed(self.block, replay, numbers, *features) for numbers in self.plan.blocks])
+        return joined([_maybe_replayed(self.block, replay, numbers, *features) for numbers in self.plan.blocks])
 
 
-def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+def joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+    """``torch.cat``, without its copy of a single part."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 

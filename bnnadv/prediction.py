@@ -1,5 +1,6 @@
 """Predictions: labels and uncertainty from a posterior's draws."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -90,7 +91,8 @@ def predictions(
         with torch.no_grad():
             features = model.stem(x[rows])
             prediction = Prediction(sampler.logits(features), model.centre(features) if centre else None, x[rows])
-        if not prediction.logits.amax(-1).isfinite().all():
+        # The sum is the quick test. A class may be ruled out by minus infinity, if another is not.
+        if not (math.isfinite(prediction.logits.sum()) or prediction.logits.amax(-1).isfinite().all()):
             raise ValueError("the model returned NaN or infinite logits; check its weights, mean= and std=")
         yield rows, prediction
 

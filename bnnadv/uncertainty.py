@@ -5,6 +5,7 @@ they are differences far below float32's resolution, and detection depends on ho
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -24,21 +25,26 @@ def log_sum(scores: Tensor) -> Tensor:
     return scores.logsumexp(-1) if scores.shape[-1] > FEW_CLASSES else scores.movedim(-1, 0).contiguous().logsumexp(0)
 
 
+def _over_draws(reduce: Callable[[Tensor, int], Tensor], values: Tensor) -> Tensor:
+    """``reduce(values, 0)``. A result laid out like `log_probabilities` is five times faster to fill."""
+    return reduce(values, 0) if values.shape[-1] > FEW_CLASSES else reduce(values.movedim(-1, 0), 1).movedim(0, -1)
+
+
 def log_mean_probability(logits: Tensor) -> Tensor:
     """``log mean_d softmax(logits_d)``, of shape ``(inputs, classes)``."""
     if len(logits) == 1:
         return log_probabilities(logits.squeeze(0))
-    return log_probabilities(logits).logsumexp(0) - math.log(len(logits))
+    return _over_draws(torch.logsumexp, log_probabilities(logits)) - math.log(len(logits))
 
 
 def entropies(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The mean probabilities, their entropy (Equation 3) and the mutual information (Equation 2), in nats."""
     log_p = log_probabilities(logits, torch.float64)
-    p = log_p.exp()
-    mean = p.mean(0).contiguous()
+    p = (log_p * math.log2(math.e)).exp2_()  # a CPU's exp is four times slower
+    mean = _over_draws(torch.mean, p).contiguous()
     entropy = -(mean * mean.clamp_min(1e-300).log()).sum(-1)
     information = entropy + (p * log_p.clamp_min(-1e4)).sum(-1).mean(0)
-    spread = (logits != logits[:1]).any(0).any(-1)
+    spread = (logits.amax(0) > logits.amin(0)).any(-1)
     return mean, entropy.clamp_min(0), torch.where(spread, information.clamp_min(0), 0)
 
 

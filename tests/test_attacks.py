@@ -11,6 +11,7 @@ from torch import nn
 import bnnadv
 from bnnadv.attacks.ascent import Steps, ascend
 from bnnadv.attacks.norms import Ball
+from bnnadv.attacks.scaling import LONGEST, RUNGS, SHORTEST, least_scale
 from bnnadv.draws import Stream
 
 
@@ -236,3 +237,12 @@ def test_other_libraries_can_attack_our_models(zoo, digits, needs, library):
     else:
         found = peer.AutoAttack(module, eps=0.3, version="custom", attacks=["apgd-ce"]).run_standard_evaluation(x, y)[0]
     assert accuracy(model, found, y) <= 0.5
+
+
+@given(st.lists(st.floats(-1, 4), min_size=1, max_size=6), st.sampled_from([torch.positive, torch.sign, torch.expm1]))
+def test_the_least_scale_is_the_first_rung_past_the_root(roots, bend):
+    roots = torch.tensor(roots, dtype=torch.float64) + 1e-3
+    rungs = SHORTEST * (LONGEST / SHORTEST) ** (torch.arange(1, RUNGS) / RUNGS)
+    expected = [min(scale for scale in [0, *rungs.tolist(), torch.inf] if scale > root) for root in roots]
+    found = least_scale(lambda scales, rows: bend(5 * (scales - roots[rows])), roots)
+    assert found.tolist() == pytest.approx(expected, rel=1e-5)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from bnnadv import files
 from bnnadv.adapters.modules import check_logits, probe_like, shape_error
 from bnnadv.adapters.programs import same_logits
-from bnnadv.adapters.pyro_sites import Latents, discrete, is_latent, one_of, private_store, sample_guide
+from bnnadv.adapters.pyro_sites import Latents, MeanField, discrete, is_latent, one_of, private_store, sample_guide
 from bnnadv.adapters.snapshot import Normalise, Output, pick_logits
 from bnnadv.adapters.vectorising import over_draws
 from bnnadv.draws import Draws, Stream, derive, global_seed
@@ -93,15 +93,22 @@ class PyroPosterior(Posterior):
                 for module, mode in modes.items():
                     module.training = mode
 
-    def _from_guide(self, seeds: list[int], arguments: tuple[Tensor, ...]) -> Latents:
+    def _of_guide(self, read: Callable[..., Any], *arguments: Any) -> Any:
         with autograd_off(), self._apart():
-            return sample_guide(self._user[1], arguments, seeds, self.anchor.device)
+            return read(self._user[1], *arguments)
 
     def _latents(self, draws: Draws) -> Latents:
-        if self.samples is None:
-            return self._from_guide([derive(draws.stream.seed, "guide", n) for n in draws.numbers], self._asked)
-        members = [index for index, _ in draws.members(self._size() or 1)]
-        return {name: values[members] for name, values in self.samples.items()}
+        from pyro.infer.autoguide import AutoNormal
+
+        if self.samples is not None:
+            members = [index for index, _ in draws.members(self._size() or 1)]
+            return {name: values[members] for name, values in self.samples.items()}
+        seeds = [derive(draws.stream.seed, "guide", number) for number in draws.numbers]
+        if type(self._user[1]) is not AutoNormal:
+            return self._of_guide(sample_guide, self._asked, seeds, self.anchor.device)
+        gaussians = draws.stream.page("guide", 0, lambda _: self._of_guide(MeanField, self._asked), self.anchor)
+        with autograd_off():
+            return gaussians.sample(seeds)
 
     def _size(self) -> int | None:
         return len(next(iter(self.samples.values()))) if self.samples else None
@@ -163,7 +170,7 @@ class PyroPosterior(Posterior):
         # Messenger guides run the model again, and would take missing labels for a latent.
         labelled = isinstance(self._user[1], GuideMessenger)
         asks = [(x, x.new_zeros(len(x)).long()) if labelled else (x,) for x in (probe.detach(), probe.detach()[1:])]
-        first, second = (self._from_guide([0], arguments) for arguments in asks)
+        first, second = (self._of_guide(sample_guide, arguments, [0], probe.device) for arguments in asks)
         if varying := [name for name in first if not torch.equal(first[name], second[name])]:
             raise ValueError(f"the guide's sites {varying} depend on the inputs; only global latents are supported")
         self._asked = asks[0]
@@ -196,5 +203,5 @@ class PyroPosterior(Posterior):
         with pyro.validation_enabled(False):  # the survey has made Pyro's checks
             latents = draws.once("latents", lambda: self._latents(draws))
             if vectorised:
-                return over_draws(one, latents)
+                return over_draws(one, latents, len(batch))
             return torch.stack([one(one_of(latents, index)) for index in range(len(draws))])

@@ -1,7 +1,6 @@
 """Reads Pyro's sites and parameter store, and samples a guide's latents."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,29 +50,41 @@ def private_store(owners: list[Any]) -> dict[str, Any]:
     }
 
 
-def _sampler(guide: Any, arguments: tuple[Tensor, ...]) -> Callable[[], Latents]:
-    """A function that draws the guide's latents from torch's global generator."""
+def _trace(guide: Any, arguments: tuple[Tensor, ...]) -> dict[str, Any]:
     import pyro
 
-    def run() -> dict[str, Any]:
-        return pyro.poutine.trace(guide).get_trace(*arguments).nodes
-
-    if type(guide) is not pyro.infer.autoguide.AutoNormal:
-        return lambda: {name: site["value"] for name, site in run().items() if is_latent(site)}
-    # Its Gaussians are the same in every draw, and making them costs five times as much as sampling them.
-    sites, prior = run(), guide.prototype_trace.nodes
-    parts = {
-        name: (torch.distributions.biject_to(prior[name]["fn"].support), sites[f"{name}_unconstrained"]["fn"])
-        for name, site in sites.items()
-        if is_latent(site)
-    }
-    return lambda: {name: constrain(gaussian.rsample()) for name, (constrain, gaussian) in parts.items()}
+    return pyro.poutine.trace(guide).get_trace(*arguments).nodes
 
 
 def sample_guide(guide: Any, arguments: tuple[Tensor, ...], seeds: list[int], device: torch.device) -> Latents:
     """Each site's values, one for each seed. This reseeds the global generator."""
-    sample, drawn = _sampler(guide, arguments), []
+    drawn = []
     for seed in seeds:
         seed_globally(seed, device)
-        drawn.append(sample())
+        drawn.append({name: site["value"] for name, site in _trace(guide, arguments).items() if is_latent(site)})
     return {name: torch.stack([latents[name] for latents in drawn]) for name in drawn[0]}
+
+
+class MeanField:
+    """An ``AutoNormal`` guide's Gaussians. Running the guide costs five times as much as sampling them."""
+
+    def __init__(self, guide: Any, arguments: tuple[Tensor, ...]) -> None:
+        sites, prior = _trace(guide, arguments), guide.prototype_trace.nodes
+        gaussians = {name: sites[f"{name}_unconstrained"]["fn"] for name, site in sites.items() if is_latent(site)}
+        self.parts = {
+            name: (gaussian.mean, gaussian.stddev, torch.distributions.biject_to(prior[name]["fn"].support))
+            for name, gaussian in gaussians.items()
+        }
+
+    def sample(self, seeds: list[int]) -> Latents:
+        """What `sample_guide` gives."""
+        noise = [mean.new_empty(len(seeds), *mean.shape) for mean, _, _ in self.parts.values()]
+        source = torch.Generator(noise[0].device)
+        for seed, *rows in zip(seeds, *noise, strict=True):
+            source.manual_seed(seed)
+            for row in rows:
+                row.normal_(generator=source)
+        return {
+            name: constrain(torch.addcmul(mean, std, values, out=values))
+            for (name, (mean, std, constrain)), values in zip(self.parts.items(), noise, strict=True)
+        }

@@ -1,6 +1,7 @@
 """Runs a function of one draw on a block of draws at once."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -25,9 +26,7 @@ class _ByDraw(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, int], h: Tensor, weight: Tensor) -> tuple[Tensor, int]:
         h = h[None] if axes[0] is None else h.movedim(axes[0], 0)
-        weights = weight.movedim(axes[1], 0)
-        # Joining the draws' weights may copy them, which a few inputs do not repay.
-        return products.by_draw(h.expand(len(weights), -1, -1) if h.shape[1] <= FEW_INPUTS else h, weights), 0
+        return products.by_draw(h, weight.movedim(axes[1], 0)), 0
 
 
 class _DenseProducts(TorchFunctionMode):
@@ -41,7 +40,7 @@ class _DenseProducts(TorchFunctionMode):
         return out if len(args) == 2 or args[2] is None else out + args[2]
 
 
-def over_draws(function: Callable[[Any], Tensor], values: Any) -> Tensor:
-    """``vmap(function)(values)``, with dense layers through `products.by_draw`."""
-    with _DenseProducts():
+def over_draws(function: Callable[[Any], Tensor], values: Any, inputs: int) -> Tensor:
+    """``vmap(function)(values)``, with dense layers through `products.by_draw` if the ``inputs`` repay its calls."""
+    with _DenseProducts() if inputs > FEW_INPUTS else nullcontext():
         return torch.func.vmap(function)(values)

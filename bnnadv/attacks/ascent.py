@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bnnadv.attacks.norms import Ball, per_input, unit
+from bnnadv.attacks.norms import Ball, either, unit
 
 Slope = Callable[[Tensor], tuple[Tensor, Tensor]]  # a point's gradient and merit, for each input
 MOMENTUM = 0.6
@@ -40,7 +40,7 @@ def ascend(slope: Slope, ball: Ball, x: Tensor, start: Tensor, steps: Steps) -> 
     velocity = torch.zeros_like(x)
     for size in steps.sizes(ball.eps):
         gradient, merit = slope(point)
-        best = torch.where(per_input(merit > highest, x), point, best)
+        best = either(merit > highest, point, best)
         highest = torch.fmax(highest, merit)
         gradient = gradient.nan_to_num(0.0, 1e30, -1e30)
         if steps.size is None:

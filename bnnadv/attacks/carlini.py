@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from bnnadv import checks
-from bnnadv.attacks.norms import length, per_input
+from bnnadv.attacks.norms import either, length, per_input
 from bnnadv.attacks.objectives import Goal, Objective
 from bnnadv.attacks.queries import JUDGE_DRAWS, Queries
+from bnnadv.attacks.scaling import least_scale
 from bnnadv.attacks.tasks import Task, carry_out, prepare
 from bnnadv.posterior import Posterior
 
 EDGE = 1 - 1e-3  # inputs on a bound start this far inside, where tanh still has a slope
 WIDEN = 6.0  # the factor by which c moves until it is bracketed
-LONGEST, HALVINGS = 3.0, 6  # the search along a perturbation, for a length that survives fresh draws
 ROUNDING = 2e-5  # of the logits' range: the margin that survives a change of batch size
 
 
@@ -72,15 +72,17 @@ class _Found:
 
 def _coordinates(x: Tensor, bounds: checks.Bounds) -> tuple[Tensor, float, Callable[[Tensor], tuple[Tensor, Tensor]]]:
     """The free variable at ``x``, its unit, and a map from it to a point and that map's slope."""
-    middle, half = (bounds[0] + bounds[1]) / 2, (bounds[1] - bounds[0]) / 2
-    if not math.isfinite(half):
+    width = (bounds[1] - bounds[0]) / EDGE
+    low = (bounds[0] + bounds[1] - width) / 2
+    if not math.isfinite(width):
         return x, 1.0, lambda w: (w.clamp(*bounds), torch.ones_like(w))
 
     def squash(w: Tensor) -> tuple[Tensor, Tensor]:
-        t = w.tanh()
-        return (t * (half / EDGE) + middle).clamp_(*bounds), (1 - t * t) * (half / EDGE)
+        share = w.sigmoid()  # tanh in other units, and on a CPU ten times faster
+        reached = share * width
+        return (reached + low).clamp_(*bounds), torch.addcmul(reached, reached, share, value=-1)
 
-    return ((x - middle) * (EDGE / half)).atanh(), half, squash
+    return ((x - low) / width).logit(), (bounds[1] - bounds[0]) / 4, squash
 
 
 @dataclass(frozen=True)
@@ -147,22 +149,19 @@ class _Search:
 def _secure(task: Task, found: _Found, kappa: float) -> Tensor:
     """For each input, the shortest multiple of its perturbation that is sure to survive a fresh prediction."""
     judge = task.queries("selection", 2 * task.judge_draws, fixed=True)
-
-    def sure(points: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
-        margin, error = judge.with_error(points, task.y[rows], task.goal.margin)
-        return margin - error > kappa
-
     # A success at the clean input itself may have been luck, and has no direction to scale.
-    delta = torch.where(per_input(found.distance > 0, task.x), found.nearest, found.surest) - task.x
-    result, done = task.x.clone(), sure(task.x)
-    settled, low, high = done.clone(), torch.full_like(found.margin, 0.8), torch.full_like(found.margin, LONGEST)
-    for _ in range(HALVINGS):
-        scale = (low * high).sqrt()
-        points = (task.x + per_input(scale, delta) * delta).clamp_(*task.model.bounds)
-        works = sure(points) & ~settled
-        result[works], done = points[works], done | works
-        low, high = torch.where(works, low, scale), torch.where(works, scale, high)
-    if len(rows := (~done).nonzero()[:, 0]):
-        rows = rows[sure(found.surest[rows], rows)]
+    delta = either(found.distance > 0, found.nearest, found.surest) - task.x
+
+    def surplus(points: Tensor, rows: Tensor) -> Tensor:
+        margin, error = judge.with_error(points, task.y[rows], task.goal.margin)
+        return margin - error - kappa
+
+    def scaled(scales: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        return torch.addcmul(task.x[rows], per_input(scales, delta), delta[rows]).clamp_(*task.model.bounds)
+
+    scales = least_scale(lambda scales, rows: surplus(scaled(scales, rows), rows), found.margin)
+    result = scaled(scales.nan_to_num(posinf=0))
+    if len(rows := scales.isinf().nonzero()[:, 0]):
+        rows = rows[surplus(found.surest[rows], rows) > 0]
         result[rows] = found.surest[rows]
     return result

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from bnnadv.attacks.norms import per_input
 from bnnadv.attacks.objectives import Measure, Objective
 from bnnadv.draws import Stream
-from bnnadv.posterior import Centre, Features, Posterior, Sampler, autograd_on
+from bnnadv.posterior import Centre, Features, Posterior, Sampler, autograd_on, joined
 from bnnadv.prediction import Prediction, predictions
 
 NEGLIGIBLE = -40.0  # a draw this far below the largest log weight is dropped, which avoids denormal numbers
@@ -70,25 +71,36 @@ class Queries:
         A streamed objective's gradient is right up to a positive factor for each input.
         """
         sampler = Sampler.of(self.model, x, self._next(x), self._stream, gradient=True)
-        gradient, measured = torch.empty_like(x), []
+        slopes, measured = [], []
         for rows in sampler.plan.chunks:
             with autograd_on():
                 chunk, labels = x[rows].detach().clone().requires_grad_(), y[rows].clone()
                 features = self.model.stem(chunk)
                 differentiate = _streamed if objective.log_weight else _whole
                 slope, prediction = differentiate(sampler, chunk, features, labels, objective)
-            gradient[rows] = slope
+            slopes.append(slope.contiguous())
             measured.append(measure(prediction, labels))
-        return gradient, torch.cat(measured)
+        return joined(slopes), joined(measured)
+
+
+class _Seeded(torch.autograd.Function):
+    """A number whose gradients are the ``seeds``. On being given seeds itself, torch imports sympy: half a second."""
+
+    @staticmethod
+    def forward(ctx: Any, seeds: Features, *outputs: Tensor) -> Tensor:
+        ctx.seeds = seeds
+        return outputs[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.seeds
 
 
 def _gradients(outputs: Features, inputs: Features, seeds: Features) -> Features:
     """Like ``autograd.grad``, but what does not depend on an input has gradient zero."""
-    # Sums, because on being given seeds torch imports sympy, which takes half a second.
-    live = [(output * seed).sum() for output, seed in zip(outputs, seeds, strict=True) if output.requires_grad]
-    if not live:
+    if not any(output.requires_grad for output in outputs):
         return tuple(torch.zeros_like(t) for t in inputs)
-    return torch.autograd.grad(live, inputs, materialize_grads=True)
+    return torch.autograd.grad(_Seeded.apply(seeds, *outputs), inputs, materialize_grads=True)
 
 
 def _whole(
@@ -122,7 +134,7 @@ def _streamed(
             gradients = tuple(torch.addcmul(g, s, per_input(kept, s)) for g, s in zip(gradients, sums, strict=True))
         sums = gradients
     (gradient,) = _gradients(tuple(f for f in features if f.requires_grad), (x,), sums)
-    return gradient, Prediction(torch.cat(logits))
+    return gradient, Prediction(joined(logits))
 
 
 def _weight(log_weight: Tensor) -> Tensor:
