@@ -155,6 +155,7 @@ class Hybcnn(Photos):
     """Runs of Table 6; 0 for 1."""
 
 
+# Each of these defaults to 0, so that any size that a flag gives counts as given.
 PAPER = {"inputs": 50_000, "draws": 50, "cw_steps": 1000, "cw_searches": 7, "runs": 3}
 
 

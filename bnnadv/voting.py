@@ -39,7 +39,9 @@ def stopping_votes(draws: int, risk: float) -> Tensor:
     The lead must exceed some multiple of its deviation under a tied vote: the least that keeps `_wrong_stop`
     within ``risk``.
     """
-    counts = np.arange(draws + 1)
+    counts, never = np.arange(draws + 1), torch.full((draws + 1,), draws + 1)
+    if not risk:
+        return never
     seen, lead = counts + counts[:, None], counts - counts[:, None]
     deviation = np.sqrt(seen * (1 - seen / draws).clip(0))
 
@@ -48,7 +50,7 @@ def stopping_votes(draws: int, risk: float) -> Tensor:
 
     multiples = np.linspace(0, 12, 1024)
     least = bisect_left(multiples, True, key=lambda multiple: _wrong_stop(bounds(multiple)) <= risk)
-    return torch.tensor(bounds(multiples[least]) if least < len(multiples) else counts + draws + 1)
+    return torch.tensor(bounds(multiples[least])) if least < len(multiples) else never
 
 
 def vote(model: Posterior, x: Any, draws: int = 50, risk: float = 0.0, seed: int | None = None) -> Tensor:
@@ -61,7 +63,7 @@ def vote(model: Posterior, x: Any, draws: int = 50, risk: float = 0.0, seed: int
     if checks.amount("risk", risk) >= 1:
         raise ValueError(f"risk is a probability below 1, such as 0.05; got {risk}")
     draws, stream = model.profile(x).needed(checks.count("draws", draws)), Stream(resolve_seed(seed))
-    needed = (stopping_votes(draws, float(risk)) if risk else torch.full((draws + 1,), draws + 1)).to(x.device)
+    needed = stopping_votes(draws, float(risk)).to(x.device)
     plan = schedule.plan(model.profile(x), len(x), range(draws), x.device, gradient=False, pooled=True)
     with torch.no_grad():
         return torch.cat([_decide(model, x[rows], plan, needed, stream) for rows in plan.chunks])

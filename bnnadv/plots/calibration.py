@@ -26,7 +26,7 @@ def _outcomes(results: Results, set: str, strength: float, name: str, score: str
 def reliability(results: Results, set: str = CLEAN, strength: float | None = None, ax: Axes | None = None) -> Any:
     """Accuracy against confidence, in those of 15 bins that hold 5 inputs or more. Larger dots hold more."""
     ax, own = panel(ax), ax is None
-    strength = results.strengths(set)[-1] if strength is None else strength
+    strength = results.strongest(set) if strength is None else strength
     ax.plot([0, 1], [0, 1], color="#bbbbbb", linewidth=0.6)
     for colour, confidence, right in _outcomes(results, set, strength, "confidence", results.common_score):
         claimed, achieved, counts = statistics.reliability(confidence, right)
@@ -45,7 +45,7 @@ def risk_coverage(
 ) -> Any:
     """The error among the inputs kept, as ever more suspicious ones are kept."""
     ax, own, score = panel(ax), ax is None, score or results.common_score
-    strength = results.strengths(set)[-1] if strength is None else strength
+    strength = results.strongest(set) if strength is None else strength
     for colour, values, right in _outcomes(results, set, strength, f"score.{score}", score):
         ax.plot(*statistics.risk_coverage(values, right), color=colour)
     ax.set(xlim=(0, 1.04), xlabel=f"Coverage, by {words(score).lower()}", ylabel="Risk", title=set_name(set, strength))
@@ -55,7 +55,7 @@ def risk_coverage(
 
 
 def calibration_sets(results: Results) -> list[tuple[str, float]]:
-    return [(name, results.strengths(name)[-1]) for name in (CLEAN, GAUSSIAN, FGSM, PGD, ADAPTIVE) if results.has(name)]
+    return [(name, results.strongest(name)) for name in (CLEAN, GAUSSIAN, FGSM, PGD, ADAPTIVE) if results.has(name)]
 
 
 @styled

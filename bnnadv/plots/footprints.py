@@ -79,7 +79,7 @@ def footprint(
 ) -> Any:
     """One footprint: each input's predicted-class probability against ``measure``, darker where denser."""
     model = model or results.models[0]
-    strength = results.strengths(set)[-1] if strength is None else strength
+    strength = results.strongest(set) if strength is None else strength
     arrays = results.inputs(model, set, strength)
     x, y = arrays["confidence"][0, 0].numpy(), arrays[f"score.{measure}"][0, 0].numpy()
     columns, rows = (np.minimum(v / max(top, 1e-9) * BINS, BINS - 1).astype(int) for v, top in ((x, 1), (y, y.max())))
@@ -100,15 +100,13 @@ def footprint_sets(results: Results) -> list[tuple[str, float]]:
     """Clean; black-box FGSM and Gaussian noise, milder and at 0.5; the noise sets; and white-box FGSM and PGD."""
     chosen = []
     for name in dict.fromkeys(name for name, _ in results.sets):
-        strengths = results.strengths(name)
         if name in (BLACK_BOX, GAUSSIAN):
-            strengths = list(dict.fromkeys(results.nearest(name, wanted) for wanted in (0.2, 0.5)))
+            chosen += [(name, results.nearest(name, wanted)) for wanted in (0.2, 0.5)]
         elif name == FGSM and results.has(PGD):
-            strengths = [results.nearest(FGSM, results.strengths(PGD)[-1])]
-        chosen += [
-            (name, value) for value in strengths[-2 if name in (BLACK_BOX, GAUSSIAN) else -1 :] if name != ADAPTIVE
-        ]
-    return chosen
+            chosen.append((FGSM, results.nearest(FGSM, results.strongest(PGD))))
+        elif name != ADAPTIVE:
+            chosen.append((name, results.strongest(name)))
+    return list(dict.fromkeys(chosen))
 
 
 @styled

@@ -62,11 +62,11 @@ def roc(
     set = set or (FGSM if results.has(FGSM) else [*results.attacks, results.sets[-1][0]][0])
     checks.choice("positives", positives, ("all", "successful"))
     checks.choice("negatives", negatives, ("clean", "noisy"))
-    adaptive = [(ADAPTIVE, results.strengths(ADAPTIVE)[-1])] if results.has(ADAPTIVE) and set != ADAPTIVE else []
+    adaptive = [(ADAPTIVE, results.strongest(ADAPTIVE))] if results.has(ADAPTIVE) and set != ADAPTIVE else []
     if strength is None:
-        strength = results.nearest(set, adaptive[0][1]) if adaptive else results.strengths(set)[-1]
+        strength = results.nearest(set, adaptive[0][1]) if adaptive else results.strongest(set)
     ax = panel(ax, 5.0, 3.3)
-    lines = [(where, dashes) for where, dashes in zip([(set, strength), *adaptive], ("-", "--"), strict=False)]
+    lines = list(zip([(set, strength), *adaptive], ("-", "--"), strict=False))
     drawn = [_draw(ax, results, score, where, positives, negatives, dashes) for where, dashes in lines]
     _frame(ax, any(drawn), f"{words(score)}: {positives} inputs against {negatives}")
     ax.set(xlabel="False positive rate", ylabel="True positive rate")

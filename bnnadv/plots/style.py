@@ -14,6 +14,7 @@ from matplotlib.lines import Line2D
 from torch import Tensor
 
 from bnnadv.studies import Results
+from bnnadv.studies.sweeps import GAUSSIAN
 
 P = ParamSpec("P")
 
@@ -127,7 +128,7 @@ def amount(strength: float) -> str:
 
 
 def set_name(name: str, strength: float, gap: str = " ") -> str:
-    return f"{name}{gap}{'σ' if name == 'Gaussian' else 'ε'}={amount(strength)}" if strength else name
+    return f"{name}{gap}{'σ' if name == GAUSSIAN else 'ε'}={amount(strength)}" if strength else name
 
 
 def is_image(example: Tensor) -> bool:

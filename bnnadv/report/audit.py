@@ -42,12 +42,7 @@ def document(results: Results) -> Document:
         "that only the known-seed attacker saw."
     )
     evidence = [
-        [
-            model,
-            words(c["metric"].removeprefix("check_")),
-            _verdict(c["value"]),
-            c["detail"],
-        ]
+        [model, words(c["metric"].removeprefix("check_")), _verdict(c["value"]), c["detail"]]
         for model, own in checks.items()
         for c in own
     ]

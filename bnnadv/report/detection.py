@@ -41,7 +41,7 @@ _POINTS = {
 
 
 def _strongest(results: Results) -> list[Where]:
-    return [(name, results.strengths(name)[-1]) for name in results.attacks]
+    return [(name, results.strongest(name)) for name in results.attacks]
 
 
 def _attack(row: dict[str, Any]) -> str:
@@ -54,11 +54,11 @@ def _findings(results: Results, at: Lookup, worst: list[dict[str, Any]]) -> Iter
         if own := [row for row in worst if row["model"] == model]:
             best = min(own, key=lambda row: row["value"])
             alarms = at(model, UNTOUCHED, "flagged", score=best["score"])
-            lead = "no score holds. Even with" if best["value"] > 0.5 else "its best score is"
+            name = words(best["score"]).lower()
+            lead = f"no score holds. Even with {name}," if best["value"] > 0.5 else f"its best score is {name};"
             yield (
-                f"{model}: {lead} {words(best['score']).lower()}{',' if best['value'] > 0.5 else ';'} the worst attack "
-                f"({_attack(best)}) leaves {with_interval(best)} of inputs wrong and unflagged, at "
-                f"{entry(alarms, PERCENT).text} false alarms."
+                f"{model}: {lead} the worst attack ({_attack(best)}) leaves {with_interval(best)} of inputs wrong and "
+                f"unflagged, at {entry(alarms, PERCENT).text} false alarms."
             )
     for name in dict.fromkeys([score, *{"combined"} & set(results.scores)]):
         spans = [
@@ -164,9 +164,7 @@ def _method(results: Results, at: Lookup) -> str:
 
 def document(results: Results) -> Document:
     at, worst = Lookup(results), worst_cases(results).to_dict("records")
-    noises = [
-        (name, results.strengths(name)[-1]) for name in dict(results.sets) if name not in (CLEAN, *results.attacks)
-    ]
+    noises = [(name, results.strongest(name)) for name in dict(results.sets) if name not in (CLEAN, *results.attacks)]
     sections, score = [], results.common_score
     if worst:
         bars = Picture("worst-case", "Each score's worst case, with 95% intervals.", partial(plots.worst_case, results))
@@ -178,14 +176,8 @@ def document(results: Results) -> Document:
         overview = auroc_table("auroc-attacks", results, at, _strongest(results), "successful")
         sections.append(Section("Attacks", [_method(results, at), bars, f"{ROC} {INTERVALS}", curves, overview]))
     if noises:
-        table = auroc_table("auroc-noise", results, at, noises, "all")
-        sections.append(
-            Section(
-                "Noise and other data",
-                [replace(table, caption="AUROC against clean inputs.")],
-                bool(worst),
-            )
-        )
+        table = replace(auroc_table("auroc-noise", results, at, noises, "all"), caption="AUROC against clean inputs.")
+        sections.append(Section("Noise and other data", [table], folded=bool(worst)))
     if len(results.sets) > 1:
         sections += [_details(results, at, name, number) for number, name in enumerate(results.scores, 1)]
     picture = Picture(
@@ -199,11 +191,8 @@ def document(results: Results) -> Document:
         matrix = Picture(
             "transfer", "How well PGD examples carry over between models.", partial(plots.transfer, results)
         )
-        sections.append(
-            Section(
-                "Models compared", [*[matrix] * (not results.select(set=TRANSFER).empty), _differences(results, at)]
-            )
-        )
+        pictures = [] if results.select(set=TRANSFER).empty else [matrix]
+        sections.append(Section("Models compared", [*pictures, _differences(results, at)]))
     return Document(
         "Detection of adversarial inputs", list(_findings(results, at, worst)), _headline(results, at, worst), sections
     )

@@ -100,9 +100,8 @@ def entry(row: dict[str, Any] | None, form: str = RATE, count: bool = False, not
     if not known(row):
         return Entry("withheld", f"n={row['n']}")
     interval = "" if math.isnan(row["low"]) else f"{row['low']:{form}} to {row['high']:{form}}"
-    alarm = {"auroc": 1.8 - 2 * row["value"], "undetected_error": row["value"]}.get(row["metric"], 0) * (
-        not row["versus"]
-    )
+    alarms = {"auroc": 1.8 - 2 * row["value"], "undetected_error": row["value"]}
+    alarm = 0 if row["versus"] else alarms.get(row["metric"], 0)
     small = ", ".join(filter(None, [interval, f"n={row['n']}" * count, note]))
     return Entry(f"{row['value']:{form}}", small, min(1.0, max(0.0, alarm)))
 

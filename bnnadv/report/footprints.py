@@ -105,7 +105,7 @@ def _means(results: Results, at: Lookup) -> Table:
 
 
 def document(results: Results) -> Document:
-    at, s, eps = Lookup(results), results.settings, results.strengths(PGD)[-1]
+    at, s, eps = Lookup(results), results.settings, results.strongest(PGD)
     attacks = [(FGSM, results.nearest(FGSM, eps)), (PGD, eps), (ADAPTIVE, eps)]
     others = [where for where in footprint_sets(results) if where[0] not in (CLEAN, FGSM, PGD)]
     captions = {

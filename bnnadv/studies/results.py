@@ -82,6 +82,9 @@ class Results:
         checks.choice("set", set, dict.fromkeys(name for name, _ in self.sets))
         return sorted(strength for name, strength in self.sets if name == set)
 
+    def strongest(self, set: str) -> float:
+        return self.strengths(set)[-1]
+
     def nearest(self, set: str, strength: float) -> float:
         return min(self.strengths(set), key=lambda own: abs(own - strength))
 

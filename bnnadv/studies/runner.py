@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -94,23 +95,25 @@ class Runner:
         by_key = dict(zip(keys, shards, strict=True))
         # Dealt by the key, which spreads slow and quick shards evenly without asking who has done what.
         mine = [key for key in by_key if int(key, 16) % workers == rank]
-        done: dict[str, Arrays] = {}
-        pending = [key for key in mine if self._read(key) is None]
-        for key in tqdm(pending, title, disable=not (self.progress and pending) or rank > 0, smoothing=0):
-            if self.cache is None:
-                done[key] = by_key[key].run()
-            else:  # read back at the end, since small results kept among large passes fragment the heap
-                files.write_tensors(self.cache / f"{key}.safetensors", "shard", by_key[key].run(), {})
-        if workers > 1:
-            distributed.barrier()
-        for key in by_key.keys() - done.keys():
-            if (arrays := self._read(key)) is None:
-                raise ValueError(f"a finished shard is not in {self.cache}; all workers must share that folder")
-            done[key] = arrays
+        # Results wait on disk even without a cache, since small ones kept among large passes fragment the heap.
+        with nullcontext(self.cache) if self.cache else TemporaryDirectory() as folder:
+            paths = {key: Path(folder, f"{key}.safetensors") for key in by_key}
+            done = _finished({key: paths[key] for key in mine})
+            pending = [key for key in mine if key not in done]
+            for key in tqdm(pending, title, disable=not (self.progress and pending) or rank > 0, smoothing=0):
+                files.write_tensors(paths[key], "shard", by_key[key].run(), {})
+            if workers > 1:
+                distributed.barrier()
+            done |= _finished({key: path for key, path in paths.items() if key not in done})
+        if len(done) < len(paths):
+            raise ValueError(f"a finished shard is not in {folder}; all workers must share that folder")
         return [done[key] for key in keys]
 
-    def _read(self, key: str) -> Arrays | None:
-        if self.cache is not None:
-            with suppress(ValueError):  # a missing or damaged shard is computed again
-                return files.read_tensors(self.cache / f"{key}.safetensors", "shard")[0]
-        return None
+
+def _finished(paths: dict[str, Path]) -> dict[str, Arrays]:
+    """The shards that can be read. A missing or damaged one is computed again."""
+    found = {}
+    for key, path in paths.items():
+        with suppress(ValueError):
+            found[key] = files.read_tensors(path, "shard")[0]
+    return found
