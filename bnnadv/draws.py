@@ -17,6 +17,7 @@ Memo = dict[Hashable, Any]
 PAGE_FLOATS = 1 << 15  # small sites are sampled a page of draws at a time, to share a generator's set-up
 PAGE_DRAWS = 128
 WIDE_FAN_IN = 256  # from here on, the draws of a weight matrix share one pool of Gaussian numbers
+LARGE_MATRIX = 1 << 16  # from here on, they are worth a call each, which keeps one in the cache
 
 
 def is_wide(weight: Tensor) -> bool:
@@ -64,6 +65,7 @@ class Stream:
     """One seed's noise. Keeps each site's latest page, and whatever blocks the scheduler finds room for."""
 
     seed: int
+    repeats: bool = True  # whether a later call may ask for the same draws
     pages: dict[Hashable, tuple[int, Any]] = field(default_factory=dict)
     blocks: dict[range, Memo] = field(default_factory=dict)  # never Draws: a cycle would keep their noise alive
     children: dict[Hashable, "Stream"] = field(default_factory=dict)
@@ -116,11 +118,15 @@ class Draws:
         """Gaussian weights, ``(draws, *mean.shape)``; the first axis of ``mean`` counts the outputs."""
         if not is_wide(mean):
             return torch.addcmul(mean, std, self.normal(site, tuple(mean.shape), mean))
-        windows, signs = (
-            c[0][None] if len(c) == 1 else torch.stack(c) for c in zip(*self.windows(site, mean), strict=True)
-        )
-        spread = windows * std
-        return torch.addcmul(mean, spread, signs[:, None], out=spread)
+        windows, signs = zip(*self.windows(site, mean), strict=True)
+        drawn = mean.new_empty_strided((len(self), *mean.shape), (mean.numel(), *windows[0].stride()))
+        if mean.numel() < LARGE_MATRIX:
+            return torch.addcmul(
+                mean, torch.stack(windows, out=drawn).mul_(std), torch.stack(signs)[:, None], out=drawn
+            )
+        for out, window, sign in zip(drawn, windows, signs, strict=True):
+            torch.addcmul(mean, torch.mul(window, std, out=out), sign, out=out)
+        return drawn
 
     def windows(self, site: Hashable, like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """For each draw, the noise of a wide weight matrix as two factors: Gaussian numbers, and each input's sign.

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -138,6 +138,8 @@ class Sampler:
     @classmethod
     def of(cls, model: Posterior, x: Tensor, numbers: range, stream: Stream, gradient: bool = False) -> Self:
         plan = schedule.plan(model.profile(x), len(x), numbers, x.device, gradient)
+        if len(plan.chunks) == 1 and not stream.repeats:
+            plan = replace(plan, keep_noise=False)
         for stale in stream.blocks.keys() - set(plan.blocks):
             del stream.blocks[stale]
         return cls(model, plan, stream)

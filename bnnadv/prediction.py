@@ -109,6 +109,6 @@ def predict(model: Posterior, x: Any, draws: int = 100, seed: int | None = None)
     profile = model.profile(x)
     numbers = range(profile.limit(checks.count("draws", draws)))
     logits = x.new_empty(len(numbers), len(x), profile.classes)
-    for rows, part in predictions(model, x, numbers, Stream(resolve_seed(seed))):
+    for rows, part in predictions(model, x, numbers, Stream(resolve_seed(seed), repeats=False)):
         logits[:, rows] = part.logits
     return Prediction(logits)

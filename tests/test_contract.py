@@ -16,10 +16,11 @@ from pyro.infer.autoguide import AutoNormal
 from torch import nn
 
 import bnnadv
-from bnnadv import schedule
+from bnnadv import products, schedule
 from bnnadv.attacks.objectives import Goal
 from bnnadv.attacks.queries import Queries
 from bnnadv.draws import Stream
+from bnnadv.models import pbp
 from bnnadv.prediction import predictions
 
 
@@ -182,19 +183,28 @@ def test_streamed_and_replayed_gradients_are_those_of_the_logits(name, monkeypat
 
 
 @pytest.mark.parametrize("name", ["bbb", "dropout", "pbp", "vmg", "ensemble"])
-def test_hand_written_gradients_and_their_derivatives_are_autograds(name, digits):
+def test_hand_written_gradients_and_their_derivatives_are_autograds(name, digits, monkeypatch):
     model, x, _ = made(name)
     point = (digits[0][:20] * 0.9 + torch.rand(20, 1, 28, 28) / 10 if name in ZOO else x.clone()).requires_grad_()
 
-    def loss(at):
-        return model(at, 2, seed=0).log_softmax(-1)[..., 0].sum()
+    def derivatives():
+        loss = model(point, 2, seed=0).log_softmax(-1)[..., 0].sum()
+        slopes = [torch.autograd.grad(loss, point, retain_graph=True, create_graph=again)[0] for again in (False, True)]
+        return slopes[0], torch.autograd.grad(slopes[1].square().sum(), point)[0]
 
-    plain = torch.func.grad(loss)  # under which every shortcut stands aside
-    close(torch.autograd.grad(loss(point), point)[0], plain(point))
-    (slope,) = torch.autograd.grad(loss(point), point, create_graph=True)
-    close(
-        torch.autograd.grad(slope.square().sum(), point)[0], torch.func.grad(lambda at: plain(at).square().sum())(point)
-    )
+    quick = derivatives()
+    for module in (products, pbp):
+        monkeypatch.setattr(module, "transformed", lambda: True)  # every shortcut then stands aside
+    for ours, plain in zip(quick, derivatives(), strict=True):
+        assert (cosine(ours, plain) > 0.999).all()
+        assert float(ours.norm()) == pytest.approx(float(plain.norm()), rel=1e-2)
+
+
+@pytest.mark.parametrize("name", ["dropout", "pbp"])
+def test_functional_transforms_work(name):
+    model, x, _ = made(name)
+    point, loss = x.clone().requires_grad_(), lambda at: model(at, 2, seed=0).sin().sum()
+    assert (cosine(torch.func.grad(loss)(x), torch.autograd.grad(loss(point), point)[0]) > 0.999).all()
 
 
 def test_noise_is_freed_without_the_garbage_collector(name):

@@ -16,10 +16,8 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from bnnadv import products
-from bnnadv.draws import Draws, Stream, is_wide, resolve_seed
+from bnnadv.draws import LARGE_MATRIX, Draws, Stream, is_wide, resolve_seed
 from bnnadv.schedule import FEW_INPUTS
-
-UNFORMED = 1 << 16  # from this size on, a few inputs never form a dense layer's sampled weights
 
 
 @dataclass
@@ -174,14 +172,17 @@ class GaussianWeights(RandomLayer):
         return type(self.layer) in (nn.Linear, products.Linear) and h.ndim == 2
 
     def unformed_floats(self, h: Tensor) -> int:
-        large = self._is_dense(h) and is_wide(self.weight_std) and self.weight_std.numel() >= UNFORMED
+        large = self._is_dense(h) and is_wide(self.weight_std) and self.weight_std.numel() >= LARGE_MATRIX
         return self.weight_std.numel() * large
 
     def _unformed(self, h: Tensor, draws: Draws) -> Tensor:
         """The same draws in another order of products: one with the means for all draws, and one with each's noise."""
         factors = zip(h.expand(len(draws), -1, -1), draws.windows(f"{self.site}.weight", self.weight_std), strict=True)
         room = None if torch.is_grad_enabled() else torch.empty_like(self.weight_std)
-        noise = [products.linear(rows * signs, torch.mul(self.weight_std, w, out=room)) for rows, (w, signs) in factors]
+        # For one input, MKL's product would deal the matrix out to other cores than those that have just written it.
+        alone = room is not None and h.shape[1] == 1 and not products.transformed()
+        product: Any = (lambda row, matrix: matrix.mul_(row).sum(1)[None]) if alone else products.linear
+        noise = [product(rows * signs, torch.mul(self.weight_std, w, out=room)) for rows, (w, signs) in factors]
         out = torch.stack(noise) + self.layer(h)
         if self.bias_std is None:
             return out

@@ -32,7 +32,7 @@ class Queries:
     _stream: Stream = field(init=False)
 
     def __post_init__(self) -> None:
-        self._stream = Stream(self.seed)
+        self._stream = Stream(self.seed, repeats=self.fixed)
 
     def _next(self, x: Tensor) -> range:
         numbers = range(self._used, self._used + self.model.profile(x).needed(self.draws))
