@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from bnnadv import products
 
 MOST_VALUES = 1 << 15  # in one image's patches
+PIECE = 1 << 20  # values before pooling that stay in the cache
 
 
 def suit(conv: nn.Conv2d, h: Tensor) -> bool:
@@ -62,6 +63,13 @@ class _Largest(torch.autograd.Function):
 
 def convolve(conv: nn.Conv2d, h: Tensor, pooled: bool) -> Tensor:
     """``conv(h)``, laid out channels-last, and if ``pooled`` after a 2x2 max-pool."""
+    pieces = math.ceil(h.numel() * conv.out_channels / PIECE)
+    if pooled and pieces > 1:
+        return torch.cat([_convolve(conv, piece, pooled) for piece in h.chunk(pieces)])
+    return _convolve(conv, h, pooled)
+
+
+def _convolve(conv: nn.Conv2d, h: Tensor, pooled: bool) -> Tensor:
     if any(conv.padding):
         h = F.pad(h, conv._reversed_padding_repeated_twice)
     pixels, windows = _places(h.shape[2:], conv.weight.shape, 1 + pooled)
