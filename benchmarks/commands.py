@@ -1,5 +1,6 @@
 """The commands with their defaults, from start to end. No peer does these jobs."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -7,6 +8,15 @@ from functools import partial
 
 from benchmarks.timing import Job, Jobs
 
+# Each command, and the variable that names the folder of its data if it needs one.
+_DATA = {
+    "footprints": None,
+    "detect": None,
+    "audit": None,
+    "train dropout": "BNNADV_MNIST",
+    "hybcnn": "BNNADV_PHOTOS",
+    "tune": "BNNADV_PHOTOS",
+}
 # Prints the peak memory at exit. A child's rusage would count the memory of the process that forked it.
 _COMMAND = """
 import atexit, bnnadv.cli
@@ -15,12 +25,15 @@ bnnadv.cli.main()
 """
 
 
-def _run(command: str) -> float:
+def _run(*words: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        words = [sys.executable, "-c", _COMMAND, command, "--quiet"]
-        return int(subprocess.check_output(words[: -1 if command == "--help" else None], cwd=folder).split()[-1]) / 1024
+        return int(subprocess.check_output([sys.executable, "-c", _COMMAND, *words], cwd=folder).split()[-1]) / 1024
 
 
 def jobs() -> Jobs:
-    for command in ("--help", "footprints", "detect", "audit"):
-        yield f"Command, bnnadv {command}", partial(Job, partial(_run, command), external=True)
+    yield "Command, bnnadv --help", partial(Job, partial(_run, "--help"), external=True)
+    for command, variable in _DATA.items():
+        if variable is None or variable in os.environ:
+            data = ["--data", os.path.abspath(os.environ[variable])] if variable else []
+            run = partial(_run, *command.split(), "--quiet", *data)
+            yield f"Command, bnnadv {command}", partial(Job, run, external=True)

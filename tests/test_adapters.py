@@ -232,7 +232,7 @@ def _cnn(*middle):
         (lambda _: networks.mlp(0), True),
         (lambda index: _cnn() if index else networks.mlp(0), False),
         (lambda _: _cnn(nn.Softmax(1)), False),
-        (lambda _: _cnn(nn.GroupNorm(2, 4)), False),
+        (lambda _: _cnn(nn.LocalResponseNorm(3)), False),
         (lambda index: _cnn(nn.PReLU(init=index / 4)), False),
         (lambda index: _cnn(nn.Hardtanh(0, 50 + index)), False),
     ],

@@ -18,6 +18,12 @@ from bnnadv.adapters.tracing import ancestors, called_kind
 from bnnadv.convolutions import Convolution
 
 MOST_WEIGHTS = 1 << 22  # of one member. In a larger one, the calls cost little beside the arithmetic
+# What may be called on feature maps, as a class, function or method. A probe may miss a slight mixing of channels.
+_CHANNELWISE = {
+    "relu", "relu6", "leakyrelu", "elu", "gelu", "silu", "tanh", "sigmoid", "hardtanh", "hardsigmoid", "hardswish",
+    "maxpool2d", "halving", "avgpool2d", "adaptiveavgpool2d", "dropout", "dropout2d",
+    "add", "mul", "mean", "flatten", "reshape", "contiguous", "size", "getattr", "getitem",
+}  # fmt: skip
 
 
 class _Dense(nn.Module):
@@ -58,14 +64,18 @@ def _rest(stem: fx.GraphModule) -> tuple[str, str]:
     return str(stem), files.digest([t for name, t in tensors if name.rpartition(".")[0] not in merged])
 
 
-def _widened(stems: list[fx.GraphModule]) -> fx.GraphModule:
+def _widened(stems: list[fx.GraphModule]) -> fx.GraphModule | None:
     wide = fx.GraphModule(stems[0], copy.deepcopy(stems[0].graph))
     kinds = {node: called_kind(wide, node) for node in wide.graph.nodes}
     for node, kind in kinds.items():
+        earlier = {kinds[source] for source in ancestors(node.all_input_nodes)}
+        name = getattr(kind, "__name__", str(kind)).lower().replace("_", "")
         if kind in _MERGERS:
             layers = [stem.get_submodule(node.target) for stem in stems]
             node.target = f"{node.name}_merged"
-            wide.add_submodule(node.target, _MERGERS[kind](layers, {kinds[n] for n in ancestors(node.all_input_nodes)}))
+            wide.add_submodule(node.target, _MERGERS[kind](layers, earlier))
+        elif Convolution in earlier and products.Linear not in earlier and name not in _CHANNELWISE:
+            return None
     wide.recompile()
     return wide
 
@@ -75,12 +85,11 @@ def merge(programs: list[Program], probe: Tensor) -> Callable[[Tensor], Tensor] 
     stems = [program.parts.stem for program in programs if isinstance(program.parts.stem, fx.GraphModule)]
     if len(stems) < max(2, len(programs)) or sum(t.numel() for t in stems[0].parameters()) > MOST_WEIGHTS:
         return None
-    with suppress(Exception):  # a layer that mixes channels, for one, cannot be widened
-        if len({_rest(stem) for stem in stems}) == 1:
-            wide, head = _widened(stems), programs[0].parts.head
+    with suppress(Exception):  # a reshape to a fixed size, for one, fails on the wide maps
+        if len({_rest(stem) for stem in stems}) == 1 and (wide := _widened(stems)):
 
             def run(x: Tensor) -> Tensor:
-                return head(*wide(x))[0].unflatten(0, (len(stems), len(x)))
+                return programs[0].parts.head(*wide(x))[0].unflatten(0, (len(stems), len(x)))
 
             own = torch.cat([program.run(probe, range(1)) for program in programs])
             if same_logits(run(probe), own) and same_logits(run(probe[:1]), own[:, :1]):
