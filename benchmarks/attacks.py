@@ -18,6 +18,7 @@ from benchmarks.subjects import Averaged, Subject, grid, subject
 from benchmarks.timing import Job, Jobs, Loop
 
 STEPS, STEP_DRAWS = 16, 5  # of PGD in the grid, and of C&W's two searches together
+JUDGED = 1000
 Ascent = Callable[[Subject, Tensor, Tensor, int, int, float], Tensor]  # ..., steps, draws, step size
 
 
@@ -51,7 +52,9 @@ _ASCENTS: dict[str, Ascent] = {"torchattacks": _torchattacks, "foolbox": _foolbo
 
 
 def _right(model: bnnadv.Posterior, found: Tensor, y: Tensor) -> Tensor:
-    return bnnadv.predict(model, found[:1000], seed=12345).labels() == y[:1000]
+    """Of the first inputs: a peer may have been run on only some."""
+    judged = found[:JUDGED]
+    return bnnadv.predict(model, judged, seed=12345).labels() == y[: len(judged)]
 
 
 def _left(model: bnnadv.Posterior, y: Tensor, ours: Tensor, theirs: Tensor) -> str:

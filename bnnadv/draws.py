@@ -17,7 +17,7 @@ Memo = dict[Hashable, Any]
 PAGE_FLOATS = 1 << 15  # small sites are sampled a page of draws at a time, to share a generator's set-up
 PAGE_DRAWS = 128
 WIDE_FAN_IN = 256  # from here on, the draws of a weight matrix share one pool of Gaussian numbers
-LARGE_MATRIX = 1 << 16  # from here on, they are worth a call each, which keeps one in the cache
+LARGE_MATRIX = 1 << 16  # from this size on, each draw's weights are worth a call, which keeps them in the cache
 
 
 def is_wide(weight: Tensor) -> bool:
@@ -121,9 +121,8 @@ class Draws:
         windows, signs = zip(*self.windows(site, mean), strict=True)
         drawn = mean.new_empty_strided((len(self), *mean.shape), (mean.numel(), *windows[0].stride()))
         if mean.numel() < LARGE_MATRIX:
-            return torch.addcmul(
-                mean, torch.stack(windows, out=drawn).mul_(std), torch.stack(signs)[:, None], out=drawn
-            )
+            torch.stack(windows, out=drawn).mul_(std)
+            return torch.addcmul(mean, drawn, torch.stack(signs)[:, None], out=drawn)
         for out, window, sign in zip(drawn, windows, signs, strict=True):
             torch.addcmul(mean, torch.mul(window, std, out=out), sign, out=out)
         return drawn

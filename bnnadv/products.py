@@ -1,4 +1,4 @@
-"""Dense products. On a CPU with AVX-512, large float32 ones go to oneDNN.
+"""Dense products, and the steps between them. On a CPU with AVX-512, large float32 products go to oneDNN.
 
 torch's default library leaves AVX-512 unused on AMD processors, where oneDNN is then twice as fast. The
 precision is the same.
@@ -61,6 +61,16 @@ def linear(h: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (h, weight, bias)):
         return _Product.apply(h, weight, bias)
     return _product(h, weight, bias)
+
+
+def spend(h: Tensor, weight: Tensor) -> Tensor:
+    """`linear` with a matrix that has just been written, and that may be overwritten.
+
+    For one row, MKL would deal the matrix out to other cores than those that hold it: up to three times slower.
+    """
+    if len(h) > 1 or h.requires_grad or transformed():
+        return linear(h, weight)
+    return weight.mul_(h).sum(1)[None]
 
 
 def outer_sum(left: Tensor, right: Tensor) -> Tensor:

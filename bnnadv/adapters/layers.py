@@ -179,10 +179,7 @@ class GaussianWeights(RandomLayer):
         """The same draws in another order of products: one with the means for all draws, and one with each's noise."""
         factors = zip(h.expand(len(draws), -1, -1), draws.windows(f"{self.site}.weight", self.weight_std), strict=True)
         room = None if torch.is_grad_enabled() else torch.empty_like(self.weight_std)
-        # For one input, MKL's product would deal the matrix out to other cores than those that have just written it.
-        alone = room is not None and h.shape[1] == 1 and not products.transformed()
-        product: Any = (lambda row, matrix: matrix.mul_(row).sum(1)[None]) if alone else products.linear
-        noise = [product(rows * signs, torch.mul(self.weight_std, w, out=room)) for rows, (w, signs) in factors]
+        noise = [products.spend(rows * signs, torch.mul(self.weight_std, w, out=room)) for rows, (w, signs) in factors]
         out = torch.stack(noise) + self.layer(h)
         if self.bias_std is None:
             return out

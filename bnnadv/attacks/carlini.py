@@ -156,11 +156,12 @@ def _secure(task: Task, found: _Found, kappa: float) -> Tensor:
         margin, error = judge.with_error(points, task.y[rows], task.goal.margin)
         return margin - error - kappa
 
-    def scaled(scales: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+    def scaled(scales: Tensor, rows: Tensor) -> Tensor:
         return torch.addcmul(task.x[rows], per_input(scales, delta), delta[rows]).clamp_(*task.model.bounds)
 
     scales = least_scale(lambda scales, rows: surplus(scaled(scales, rows), rows), found.margin)
-    result = scaled(scales.nan_to_num(posinf=0))
+    result, moved = task.x.clone(), (scales > 0) & scales.isfinite()
+    result[moved] = scaled(scales[moved], moved)
     if len(rows := scales.isinf().nonzero()[:, 0]):
         rows = rows[surplus(found.surest[rows], rows) > 0]
         result[rows] = found.surest[rows]

@@ -23,9 +23,8 @@ def least_scale(surplus: Callable[[Tensor, Tensor], Tensor], like: Tensor) -> Te
     aim, trials = torch.ones_like(like), 0
     while len(rows := (high - low > 1).nonzero()[:, 0]):
         below, above = low[rows], high[rows]
-        rung = (
-            torch.bucketize(aim[rows], ladder).clamp(below + 1, above - 1) if trials < SECANTS else (below + above) // 2
-        )
+        aimed = torch.bucketize(aim[rows], ladder).clamp(below + 1, above - 1)
+        rung = aimed if trials < SECANTS else (below + above) // 2
         tried = ladder[rung]
         met = surplus(tried, rows)
         # Where the surplus does not rise, the line says nothing, and the far end is tried.

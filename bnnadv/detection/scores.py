@@ -10,6 +10,7 @@ from torch import Tensor
 from bnnadv import checks, uncertainty
 from bnnadv.posterior import Centre
 from bnnadv.prediction import Prediction
+from bnnadv.products import linear
 from bnnadv.schedule import Profile
 
 State = dict[str, Tensor]
@@ -88,7 +89,7 @@ def fit_mahalanobis(name: str, chunks: Iterable[Prediction], classes: int) -> St
 def _mahalanobis(name: str, state: Mapping[str, Tensor], prediction: Prediction) -> Tensor:
     labels, features = _described(name, prediction)
     means, whitening = (state[f"{name}.{part}"].to(features) for part in ("means", "whitening"))
-    return torch.linalg.vector_norm((features - means[labels]) @ whitening, dim=-1)
+    return torch.linalg.vector_norm(linear(features - means[labels], whitening.T), dim=-1)
 
 
 def ingredients(profile: Profile, sample: Prediction) -> list[str]:
