@@ -200,6 +200,14 @@ def test_fused_convolutions_keep_the_logits(height, width, inputs):
     assert sum(isinstance(part, Convolution) and part.overwrites for part in stem.modules()) == 1
 
 
+@given(st.integers(1, 7), st.integers(1, 7), st.integers(20, 27), st.integers(20, 27))
+def test_the_gradient_of_grey_images_equals_torchs(tall, wide, height, width):
+    plain, x = nn.Conv2d(1, 6, (tall, wide)).requires_grad_(False), torch.rand(32, 1, height, width).requires_grad_()
+    ours = copy.deepcopy(plain)
+    ours.__class__ = Convolution
+    torch.testing.assert_close(*(torch.autograd.grad(conv(x).sin().sum(), x) for conv in (ours, plain)))
+
+
 @given(*[st.integers(1, 7)] * 2, *[st.integers(8, 15)] * 2, st.integers(0, 2), st.booleans(), st.booleans())
 def test_patches_give_torchs_values_and_gradients_even_on_ties(tall, wide, height, width, padding, bias, pooled):
     conv, x = nn.Conv2d(1, 6, (tall, wide), padding=padding, bias=bias), torch.randint(2, (9, 1, height, width)).float()

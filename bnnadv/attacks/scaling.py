@@ -16,9 +16,9 @@ def least_scale(surplus: Callable[[Tensor, Tensor], Tensor], like: Tensor) -> Te
     Where the surplus crosses zero once, this is the lowest such rung.
     """
     ladder = torch.logspace(math.log10(SHORTEST), math.log10(LONGEST), RUNGS + 1).to(like)
+    ladder[0], ladder[-1] = 0, math.inf  # never tried: they answer for a row that needs no scale, or that none helps
     rows = torch.arange(len(like), device=like.device)
     scale, value = torch.zeros_like(like), surplus(torch.zeros_like(like), rows)
-    least = scale.masked_fill(~(value > 0), math.inf)
     low, high = torch.zeros_like(rows), torch.where(value > 0, 0, RUNGS)
     aim, trials = torch.ones_like(like), 0
     while len(rows := (high - low > 1).nonzero()[:, 0]):
@@ -31,6 +31,5 @@ def least_scale(surplus: Callable[[Tensor, Tensor], Tensor], like: Tensor) -> Te
         rise = ((met - value[rows]) / (tried - scale[rows])).clamp_min(1e-20)
         aim[rows], scale[rows], value[rows] = tried - met / rise, tried, met
         low[rows], high[rows] = torch.where(met > 0, below, rung), torch.where(met > 0, rung, above)
-        least[rows] = torch.where(met > 0, tried, least[rows])
         trials += 1
-    return least
+    return ladder[high]

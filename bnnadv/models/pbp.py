@@ -86,10 +86,8 @@ class Dense(NamedTuple):
 
     def moments(self, h: Tensor, u: Tensor | None) -> Moments:
         """For inputs with means ``h`` and variances ``u``."""
-        mean, variance = (
-            linear(h, self.weight.mean, self.bias.mean),
-            linear(h * h, self.weight.variance, self.bias.variance),
-        )
+        mean = linear(h, self.weight.mean, self.bias.mean)
+        variance = linear(h * h, self.weight.variance, self.bias.variance)
         return Moments(mean, variance if u is None else linear(u, self.square, variance))
 
 

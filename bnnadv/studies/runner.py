@@ -30,11 +30,6 @@ class Shard:
     facts: tuple[Any, ...]
     compute: Callable[[], Arrays]
 
-    @torch.no_grad()
-    def run(self) -> Arrays:
-        """Copies, since a view of one row would keep all of a shard's images alive."""
-        return {name: t.detach().to("cpu", copy=True) for name, t in self.compute().items()}
-
 
 def pieces(inputs: Inputs, most: int = SHARD_INPUTS) -> list[tuple[int, Inputs]]:
     """Each shard's first row and its inputs. The boundaries depend on the inputs' size alone."""
@@ -101,7 +96,8 @@ class Runner:
             done = _finished({key: paths[key] for key in mine})
             pending = [key for key in mine if key not in done]
             for key in tqdm(pending, title, disable=not (self.progress and pending) or rank > 0, smoothing=0):
-                files.write_tensors(paths[key], "shard", by_key[key].run(), {})
+                with torch.no_grad():
+                    files.write_tensors(paths[key], "shard", by_key[key].compute(), {})
             if workers > 1:
                 distributed.barrier()
             done |= _finished({key: path for key, path in paths.items() if key not in done})
